@@ -1,0 +1,111 @@
+"""Snapshot, seed and restore every CUDA device's generator without starting CUDA.
+
+This file uses private names of `torch.cuda`. Until CUDA starts there are no generators, only calls
+that wait for them: first those in `_queued_calls`, in order, then the latest seeding calls, which
+`_lazy_seed_tracker` holds apart. So until then a block waits in the same queue:
+
+    earlier calls, [earlier seeding + snapshot], [seed], calls made in the block, seeding in the block
+
+If CUDA starts inside the block, that runs and leaves a snapshot to restore. If it does not, the
+block takes its entries back.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.cuda as cuda
+
+_ORIGIN = ["  rngparity.guard()\n"]  # torch prints this as the traceback of a queued call that fails
+
+
+def default_generators() -> tuple[torch.Generator, ...]:
+    """One generator for each device, or none until CUDA has started."""
+    return cuda.default_generators if cuda.is_initialized() else ()
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self._states: list[torch.Tensor] = []
+
+    def take(self) -> None:
+        self._states = [generator.get_state() for generator in cuda.default_generators]
+
+    def restore(self) -> None:
+        for generator, state in zip(cuda.default_generators, self._states, strict=True):
+            generator.set_state(state)
+
+
+class CudaBlock:
+    """The CUDA side of one guarded block. Creating it takes the snapshot, now or when CUDA starts.
+
+    Each method holds torch's lock, so another thread cannot start CUDA between the test and the act.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self._seed = seed
+        self._snapshot = _Snapshot()
+        self._queued_snapshot: tuple[Callable[[], None], list[str]] | None = None
+        with cuda._initialization_lock:
+            if cuda.is_initialized():
+                self._snapshot.take()
+            else:
+                self._earlier_seeding = _detach_seeding()
+                self._queued_snapshot = (self._take_late_snapshot, _ORIGIN)
+                cuda._queued_calls.append(self._queued_snapshot)
+
+    def rewind(self) -> None:
+        """Go to the block's starting state: the seed, or without one the snapshot."""
+        with cuda._initialization_lock:
+            if cuda.is_initialized():
+                self._reset()
+                return
+            # The reset overwrites what these calls set. A snapshot ends the run, so none loses its input.
+            _detach_seeding()
+            queue = cuda._queued_calls
+            while queue and _only_sets_state(queue[-1][0]):
+                queue.pop()
+            queue.append((self._reset, _ORIGIN))
+
+    def restore(self) -> None:
+        with cuda._initialization_lock:
+            if cuda.is_initialized():
+                self._snapshot.restore()
+            elif self._queued_snapshot is not None:  # else this is a forked child, which cannot use CUDA
+                self._withdraw(cuda._queued_calls.index(self._queued_snapshot))
+        self._queued_snapshot = None  # it refers to self
+
+    def _take_late_snapshot(self) -> None:
+        for call, _ in filter(None, self._earlier_seeding.get_calls()):
+            call()
+        self._snapshot.take()
+
+    def _reset(self) -> None:
+        if self._seed is None:
+            self._snapshot.restore()
+        else:
+            for generator in cuda.default_generators:
+                generator.manual_seed(self._seed)
+
+    def _withdraw(self, start: int) -> None:
+        queue = cuda._queued_calls
+        kept = [entry for entry in queue[start + 1 :] if not _only_sets_state(entry[0])]
+        if kept:
+            # Another library's calls must still run, and may set generators too: fence them in.
+            fence = _Snapshot()
+            kept = [(fence.take, _ORIGIN), *kept, (fence.restore, _ORIGIN)]
+        queue[start:] = kept
+        cuda._lazy_seed_tracker = self._earlier_seeding
+
+
+def _detach_seeding() -> Any:
+    tracker = cuda._lazy_seed_tracker
+    cuda._lazy_seed_tracker = type(tracker)()
+    return tracker
+
+
+def _only_sets_state(call: Callable[[], None]) -> bool:
+    return (
+        getattr(call, "__func__", None) is CudaBlock._reset
+        or getattr(call, "__module__", None) == "torch.cuda.random"
+    )
