@@ -4,8 +4,6 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any, ParamSpec, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -14,6 +12,7 @@ import torch
 from rngparity.cuda_generators import CudaBlock, default_generators
 from rngparity.errors import UsageError
 from rngparity.generator_kinds import NUMPY_GLOBAL, PYTHON_GLOBAL, Kind, is_generator, kind_of
+from rngparity.numpy_snapshot import NUMPY_GLOBAL_KIND
 
 __all__ = [
     "NUMPY_GLOBAL",
@@ -31,7 +30,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _GLOBALS = {"torch": torch.default_generator, "python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
-_GLOBAL_KINDS = [(generator, kind_of(generator)) for generator in _GLOBALS.values()]
+_GLOBAL_KINDS: list[tuple[object, Kind]] = [
+    (torch.default_generator, kind_of(torch.default_generator)),
+    (PYTHON_GLOBAL, kind_of(PYTHON_GLOBAL)),
+    (NUMPY_GLOBAL, NUMPY_GLOBAL_KIND),
+]
 
 # 2**64 over the golden ratio. It is odd, so seeds at different positions differ from each other and
 # from the guard's in their low 32 bits, which are all that a Mersenne Twister of torch or NumPy takes.
@@ -59,14 +62,29 @@ def fingerprints(generators: Iterable[object] = ()) -> dict[str, bytes]:
     return {name: kind.encode(kind.get(generator)) for name, (generator, kind) in kinds.items()}
 
 
-@dataclass(frozen=True)
 class _Block:
-    """One entry into a guard."""
+    """One entry into a guard: what it found, and so must put back."""
 
-    states: list[object]
-    numpy_bits: np.random.BitGenerator  # `numpy.random.set_bit_generator` may swap it inside the block
-    cuda: CudaBlock
-    undo: ExitStack
+    def __init__(self, generators: list[tuple[object, Kind]], seed: int | None) -> None:
+        self.states = [(generator, kind, kind.get(generator)) for generator, kind in generators]
+        self.numpy_bits = np.random.get_bit_generator()
+        self.cuda = CudaBlock(seed)  # last: it is the one step that would need undoing
+
+    def reinstall_numpy_bits(self) -> None:
+        if np.random.get_bit_generator() is not self.numpy_bits:
+            np.random.set_bit_generator(self.numpy_bits)
+
+    def restore_states(self) -> None:
+        """A generator that fails does not keep the others from being restored."""
+        self.reinstall_numpy_bits()
+        errors = []
+        for generator, kind, state in self.states:
+            try:
+                kind.set(generator, state)
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
 
 class Guard:
@@ -75,13 +93,8 @@ class Guard:
     def __init__(self, seed: SupportsIndex | None, generators: Iterable[object]) -> None:
         self._seed = None if seed is None else checked_seed(seed)
         private = _checked_generators(generators)
-        # Where entries share a state, the last to be seeded wins. In this order a default generator
-        # keeps the guard's seed, and one that is listed twice the seed of its first position.
-        self._generators = [*reversed(private), *_GLOBAL_KINDS]
-        self._seeds: list[int] = []
-        if self._seed is not None:
-            self._seeds += [(self._seed + n * _SEED_STRIDE) % 2**64 for n in range(len(private), 0, -1)]
-            self._seeds += [self._seed] * len(_GLOBAL_KINDS)
+        self._generators = private + _GLOBAL_KINDS
+        self._seeding = [] if self._seed is None else _seeding_order(self._seed, private)
         self._blocks: list[_Block] = []
 
     @property
@@ -92,33 +105,33 @@ class Guard:
         return f"<rngparity.guard seed={self._seed}>"
 
     def __enter__(self) -> "Guard":
-        states = [kind.get(generator) for generator, kind in self._generators]
-        with ExitStack() as undo:
-            for (generator, kind), state in zip(self._generators, states, strict=True):
-                undo.callback(kind.set, generator, state)
-            numpy_bits = np.random.get_bit_generator()
-            undo.callback(_reinstall, numpy_bits)
-            cuda = CudaBlock(self._seed)
-            undo.callback(cuda.restore)
-            if self._seed is not None:
-                self._seed_all(cuda)
-            self._blocks.append(_Block(states, numpy_bits, cuda, undo.pop_all()))
+        self._blocks.append(_Block(self._generators, self._seed))
+        if self._seed is not None:
+            try:
+                self.rewind()
+            except BaseException:
+                self.__exit__()
+                raise
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._blocks.pop().undo.close()
+        block = self._blocks.pop()
+        try:
+            block.restore_states()
+        finally:
+            block.cuda.restore()
 
     def rewind(self) -> None:
         """Put every generator back to its state at the start of the block."""
         if not self._blocks:
             raise UsageError("rewind() works only inside the guard's block: `with guard() as g: g.rewind()`")
         block = self._blocks[-1]
-        _reinstall(block.numpy_bits)
-        if self._seed is not None:
-            self._seed_all(block.cuda)  # cheaper than writing states
-            return
-        for (generator, kind), state in zip(self._generators, block.states, strict=True):
-            kind.set(generator, state)
+        if self._seed is None:
+            block.restore_states()
+        else:
+            block.reinstall_numpy_bits()
+            for generator, kind, seed in self._seeding:
+                kind.seed(generator, seed)
         block.cuda.rewind()
 
     def __call__(self, fn: Callable[P, R]) -> Callable[P, R]:
@@ -131,11 +144,6 @@ class Guard:
                 return fn(*args, **kwargs)
 
         return guarded
-
-    def _seed_all(self, cuda: CudaBlock) -> None:
-        for (generator, kind), seed in zip(self._generators, self._seeds, strict=True):
-            kind.seed(generator, seed)
-        cuda.rewind()
 
 
 @overload
@@ -178,7 +186,18 @@ def checked_seed(seed: Any) -> int:
     return value
 
 
+def _seeding_order(seed: int, private: list[tuple[object, Kind]]) -> list[tuple[object, Kind, int]]:
+    """Where entries share a state, the last one wins. In this order a default generator keeps the
+    guard's seed, and one that is listed twice the seed of its first position."""
+    order = [(generator, kind, seed) for generator, kind in _GLOBAL_KINDS]
+    for position, (generator, kind) in enumerate(private, start=1):
+        order.insert(0, (generator, kind, (seed + position * _SEED_STRIDE) % 2**64))
+    return order
+
+
 def _checked_generators(generators: Iterable[object]) -> list[tuple[object, Kind]]:
+    if isinstance(generators, tuple) and not generators:  # the usual case, kept quick
+        return []
     if isinstance(generators, set | frozenset):
         raise UsageError(
             "generators must be a list or tuple, not a set: each one's position decides its seed"
@@ -201,8 +220,3 @@ def _check_decoratable(fn: object) -> None:
             "coroutine runs after the call has returned, in turns with other code. "
             "Put `with guard():` around the code that runs it to its end."
         )
-
-
-def _reinstall(numpy_bits: np.random.BitGenerator) -> None:
-    if np.random.get_bit_generator() is not numpy_bits:
-        np.random.set_bit_generator(numpy_bits)
