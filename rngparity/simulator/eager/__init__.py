@@ -1,0 +1,1 @@
+"""Eager CUDA ops, run by their CPU kernels. These files use private torch names."""

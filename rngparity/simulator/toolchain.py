@@ -1,0 +1,103 @@
+"""Find what the simulator's C needs, and build it once into the user's cache directory."""
+
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from rngparity.simulator.errors import SimulatorError
+
+SOURCES = Path(__file__).parent / "csrc"
+# The layout of cudaDeviceProp changes with the major version, and Triton's headers are of this one.
+CUDA_MAJOR = "12"
+
+_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-frounding-math")
+_GET_TORCH = f"install a CUDA {CUDA_MAJOR} build of torch, as `pip install 'rngparity[nvfuser]'` does"
+_GET_COMPILER = "install one (`apt install gcc`), or set CC"
+
+
+def unavailable_reason() -> str | None:
+    """Why the simulated device cannot run here, and how to mend that; None if it can."""
+    if sys.platform != "linux":
+        return f"the simulated CUDA device needs Linux, not {sys.platform}: use a Linux container"
+    if not shutil.which(compiler := _compiler()[0]):
+        return f"the simulated CUDA device needs a C compiler, and {compiler!r} is missing: {_GET_COMPILER}"
+    cuda = _torch_cuda_version()
+    if cuda is None:
+        return f"the simulated CUDA device needs torch with CUDA support: {_GET_TORCH}"
+    if cuda.partition(".")[0] != CUDA_MAJOR:
+        return f"the simulated CUDA device has no headers for this torch's CUDA {cuda}: {_GET_TORCH}"
+    if cuda_headers() is None:
+        return (
+            f"the simulated CUDA device needs the CUDA {CUDA_MAJOR} headers that Triton ships: {_GET_TORCH}"
+        )
+    return None
+
+
+def cuda_headers() -> Path | None:
+    header = _package_file("triton", "backends/nvidia/include/cuda.h")
+    if header is None:
+        return None
+    right_version = re.search(rf"#define CUDA_VERSION {CUDA_MAJOR}\d\d\d\b".encode(), header.read_bytes())
+    return header.parent if right_version else None
+
+
+def build(source: str, flags: Sequence[str] = ()) -> Path:
+    """The shared library of one file of `csrc`. It is compiled unless the cache holds it."""
+    if not shutil.which(compiler := _compiler()[0]):
+        raise SimulatorError(
+            f"cannot build {source}: the C compiler {compiler!r} is missing: {_GET_COMPILER}"
+        )
+    command = [*_compiler(), *_FLAGS, str(SOURCES / source), *flags, "-lm"]
+    key = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
+    for path in [SOURCES / source, *sorted(SOURCES.glob("*.h"))]:
+        key.update(path.read_bytes())
+    library = _cache_directory() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
+    if not library.exists():
+        try:
+            _compile(command, library)
+        except OSError as error:
+            raise SimulatorError(
+                f"cannot build {source} in {library.parent}: {error}; point XDG_CACHE_HOME elsewhere"
+            ) from error
+    return library
+
+
+def _compile(command: list[str], library: Path) -> None:
+    library.parent.mkdir(parents=True, exist_ok=True)
+    # Built aside and renamed, so that a concurrent process never loads half a library.
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        built = Path(scratch, library.name)
+        result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
+        if result.returncode:
+            raise SimulatorError(f"the C compiler failed: {shlex.join(command)}\n{result.stderr}".strip())
+        built.replace(library)
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "")) or ["cc"]
+
+
+def _cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rngparity", "simulator")
+
+
+def _torch_cuda_version() -> str | None:
+    version = _package_file("torch", "version.py")
+    found = version and re.search(r"^cuda\b.*= *['\"]([\d.]+)", version.read_text(), re.MULTILINE)
+    return found[1] if found else None
+
+
+def _package_file(package: str, name: str) -> Path | None:
+    """A file of an installed package, found without importing it."""
+    spec = PathFinder.find_spec(package)
+    path = Path(spec.origin).parent / name if spec and spec.origin else None
+    return path if path and path.exists() else None
