@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, SupportsIndex, TypeVar, overload
 
@@ -62,6 +63,20 @@ def fingerprints(generators: Iterable[object] = ()) -> dict[str, bytes]:
     return {name: kind.encode(kind.get(generator)) for name, (generator, kind) in kinds.items()}
 
 
+def _uncompiled(method: Callable[P, R]) -> Callable[P, R]:
+    """For a guard inside compiled code: Dynamo would compile it anew for each state that it meets.
+
+    The public `torch.compiler.disable` would import Dynamo, which takes seconds, for every user.
+    """
+    hidden = torch._disable_dynamo(method)
+
+    @functools.wraps(method)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (hidden if "torch._dynamo" in sys.modules else method)(*args, **kwargs)
+
+    return wrapper
+
+
 class _Block:
     """One entry into a guard: what it found, and so must put back."""
 
@@ -104,6 +119,7 @@ class Guard:
     def __repr__(self) -> str:
         return f"<rngparity.guard seed={self._seed}>"
 
+    @_uncompiled
     def __enter__(self) -> "Guard":
         self._blocks.append(_Block(self._generators, self._seed))
         if self._seed is not None:
@@ -114,6 +130,7 @@ class Guard:
                 raise
         return self
 
+    @_uncompiled
     def __exit__(self, *exception: object) -> None:
         block = self._blocks.pop()
         try:
@@ -121,6 +138,7 @@ class Guard:
         finally:
             block.cuda.restore()
 
+    @_uncompiled
     def rewind(self) -> None:
         """Put every generator back to its state at the start of the block."""
         if not self._blocks:

@@ -431,3 +431,21 @@ def test_compiled_code_is_guarded(guard_inside):
         assert torch.equal(fn(torch.zeros(3)), expected)
         assert fingerprints() == before
     assert len(graphs) == 1
+
+
+@seeded_or_not
+def test_dynamo_does_not_trace_the_guard(seed):
+    def noise(x):
+        with guard(seed) as g:
+            first = torch.rand_like(x)
+            g.rewind()
+            second = torch.rand_like(x)
+        return torch.stack([first, second, torch.rand_like(x)])
+
+    compiled, x = torch.compile(noise, backend="eager"), torch.zeros(3)
+    compiled(x)
+    for outer_seed in range(3):
+        with guard(outer_seed) as g, torch.compiler.set_stance("fail_on_recompile"):
+            expected = noise(x)
+            g.rewind()
+            assert torch.equal(compiled(x), expected)
