@@ -5,7 +5,7 @@ through a few more moves to an ending. Strands that end differently cannot share
 reordering outputs moves nvFuser's cuts.
 
 A plan holds no value numbers, only choices among whatever is there, and a move that does not fit is left
-out. So every plan builds a valid program, and the shrinker can delete any part of one.
+out. So every plan builds a valid program, and the shrinker can simplify any part of one.
 """
 
 from collections.abc import Collection, Sequence
@@ -65,11 +65,23 @@ class _Move:
 
 @dataclass(frozen=True)
 class _Strand:
-    spare_draws: list[_Move]
-    """Made first, and unused unless a binary op picks them up later."""
+    optional: bool
+    """Left out if there are enough others. The shrinker cannot delete a list element as long as a strand."""
+    spare_draw: str | None
+    """Made first, and unused unless a binary op picks it up later."""
     start: int
-    moves: list[_Move]
+    default_draw: _Move
+    middle: list[_Move]
+    ending: str | None
     returned_even_if_used: bool
+    output_rank: int
+    """Orders the outputs. A drawn permutation would make programs with fewer outputs count as simpler."""
+
+    def moves(self) -> list[_Move]:
+        """A draw comes first. Any in the middle takes that place, so shrinking keeps the one that matters."""
+        rest = list(self.middle)
+        first = next((position for position, move in enumerate(rest) if OPS[move.op].is_draw), None)
+        return [self.default_draw if first is None else rest.pop(first), *rest]
 
 
 def _named(names: Collection[str], *roles: Role) -> list[str]:
@@ -77,45 +89,45 @@ def _named(names: Collection[str], *roles: Role) -> list[str]:
 
 
 def _strands(allowed: Collection[str]) -> st.SearchStrategy[_Strand]:
+    """Options are weighted by repeating them: a single choice shrinks far better than a `flatmap`."""
+    draws, binary = _named(allowed, "noise", "mask"), _named(allowed, "binary")
+    anything = [name for name in OPS if name in allowed]
     choices = st.integers(0, 7)
-    mixers = st.sampled_from(_named(allowed, "binary"))
 
-    def moves(*roles: Role, at_least: int = 0, at_most: int = 1) -> st.SearchStrategy[list[_Move]]:
-        names = _named(allowed, *roles)
-        if not names:
-            return st.just([])
-        move = st.builds(_Move, st.sampled_from(names), choices, mixers, st.booleans())
-        return st.lists(move, min_size=at_least, max_size=at_most)
+    def moves(names: list[str]) -> st.SearchStrategy[_Move]:
+        return st.builds(_Move, st.sampled_from(names), choices, st.sampled_from(binary), st.booleans())
 
-    def seldom(strategy: st.SearchStrategy[list[_Move]]) -> st.SearchStrategy[list[_Move]]:
-        return st.integers(0, 3).flatmap(lambda n: strategy if n == 3 else st.just([]))
-
-    def mostly(strategy: st.SearchStrategy[list[_Move]]) -> st.SearchStrategy[list[_Move]]:
-        return st.integers(0, 3).flatmap(lambda n: strategy if n else st.just([]))
-
-    opening = moves("noise", "mask", at_least=1)
-    middle = moves("noise", "mask", "binary", "unary", "reduction", "boundary", at_most=2)
-    ending = mostly(moves("reduction", "boundary", at_least=1))
     return st.builds(
         _Strand,
-        seldom(moves("noise", "mask", at_least=1)),
+        st.sampled_from([True, False, False, False]),
+        st.sampled_from([None] * 4 * len(draws) + [*draws]),
         choices,
-        st.tuples(opening, middle, ending).map(lambda parts: [move for part in parts for move in part]),
+        moves(draws),
+        st.lists(moves(anything + draws + binary), max_size=4),
+        st.sampled_from([None, *_named(allowed, "reduction", "boundary")]),
         st.booleans(),
+        choices,
     )
 
 
 @st.composite
 def _programs(draw: st.DrawFn, max_draws: int, max_ops: int, strands: st.SearchStrategy[_Strand]) -> Program:
     builder = _Builder(draw(st.sampled_from(_SHAPES)), max_draws, max_ops)
-    for strand in draw(st.lists(strands, min_size=_MIN_DRAWS, max_size=min(max_draws, max_ops))):
-        builder.add_strand(strand)
-    program = builder.program()
-    return program.returning(draw(st.permutations(program.outputs)))
+    plan = draw(st.lists(strands, min_size=_MIN_DRAWS, max_size=min(max_draws, max_ops)))
+    surplus = len(plan) - _MIN_DRAWS
+    for strand in plan:
+        if strand.optional and surplus:
+            surplus -= 1
+        else:
+            builder.add_strand(strand)
+    return builder.program()
 
 
 class _Builder:
-    """Grows a program step by step, and refuses each step that is ill-shaped, untame or over the limits."""
+    """Grows a program step by step, and refuses each step that is ill-shaped, untame or over the limits.
+
+    A step's value number is never 0, so `or` can supply what to use when one is refused.
+    """
 
     def __init__(self, shape: Shape, max_draws: int, max_ops: int) -> None:
         rows, columns = shape
@@ -124,35 +136,41 @@ class _Builder:
         self.samples = [Sample(tensor) for tensor in example_inputs(self.inputs)]
         self.steps: list[Step] = []
         self.spare: list[int] = []
-        self.ends: dict[int, bool] = {}
-        """The last value of each strand, and whether to return it even if a later strand reads it."""
+        self.ends: dict[int, _Strand] = {}
+        """Each strand, under its last value."""
         self.owed = _MIN_DRAWS
         """Strands yet to be opened. One draw and one op are held back for each."""
 
     def add_strand(self, strand: _Strand) -> None:
-        for move in strand.spare_draws:
-            spare = self._add(move.op, (0,), move.choice)
-            self.spare += [] if spare is None else [spare]
+        if strand.spare_draw and (spare := self._add(strand.spare_draw, (0,))):
+            self.spare.append(spare)
         self.owed = max(0, self.owed - 1)
-        opening, *rest = strand.moves
+        opening, *rest = strand.moves()
         start = _pick([0, 0, 1, *reversed(self.ends)], strand.start)
         # Any draw is tame on the first input.
         value = self._move(opening, start) or self._move(opening, 0)
         if value is not None:
             for move in rest:
                 value = self._move(move, value) or value
-            self.ends[value] = strand.returned_even_if_used
+            if strand.ending:
+                value = self._add(strand.ending, (value,)) or value
+            self.ends[value] = strand
 
     def program(self) -> Program:
         read = {operand for step in self.steps for operand in step.operands}
-        outputs = [end for end, even_if_used in self.ends.items() if even_if_used or end not in read]
+        outputs = [
+            end for end, strand in self.ends.items() if strand.returned_even_if_used or end not in read
+        ]
+        outputs.sort(key=lambda end: self.ends[end].output_rank)
         return _without_unused_inputs(Program(self.inputs, tuple(self.steps), tuple(outputs)))
 
     def _move(self, move: _Move, value: int) -> int | None:
         """The value after the move, or None, with nothing added, if the move does not fit."""
         role = OPS[move.op].role
         if role == "binary":
-            others = [*self.spare, *reversed(range(len(self.samples)))]
+            # Draws come first, so that some are used late and some are shared.
+            draws = [earlier for earlier, sample in enumerate(self.samples) if earlier in sample.redrawn]
+            others = [*self.spare, *draws, *reversed(range(len(self.samples)))]
             return self._combine(move.op, value, _pick([v for v in others if v != value], move.choice), move)
         if role != "noise":
             return self._add(move.op, (value,), move.choice)

@@ -27,9 +27,12 @@ class Segment:
     draws: int
     # Left out of comparisons: one more op in a kernel is not another cut.
     ops: tuple[str, ...] = field(default=(), compare=False)
+    reductions: tuple[str, ...] = ()
+    """Which of "inner" and "outer" it holds. One scheduler takes both, so this shows when two swap places."""
 
     def __str__(self) -> str:
-        return f"{self.scheduler}({self.draws} draw{'' if self.draws == 1 else 's'})"
+        draws = f"{self.draws} draw{'' if self.draws == 1 else 's'}"
+        return f"{self.scheduler}({', '.join([*self.reductions, draws])})"
 
 
 @contextmanager
@@ -63,6 +66,8 @@ _GROUP_LABEL = re.compile(r"^  (\w+\{[\d, ]*\})$", re.MULTILINE)
 _EDGE = re.compile(r"^  e\{ (\w+\{[\d, ]*\}) -> (\w+\{[\d, ]*\})", re.MULTILINE)
 _DRAW = re.compile(r"= rng_\w+\(")
 _OP = re.compile(r"^ +(?:= (?:([A-Za-z_][\w.]*) ?\(|(-)T\d)|([-+*/%<>=!&|^]{1,2})(?<! =) )", re.MULTILINE)
+_DEFINED_TENSOR = re.compile(r"^T\d+_\w+\[.*", re.MULTILINE)
+_AXIS = re.compile(r"[\[ ]([ir])S\d+\{")  # iterated or reduced; broadcast axes do not count
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", "<": "lt", ">": "gt"}
 
 # Printing the IR takes milliseconds, while the CUDA source is stored, and tells segmentations apart.
@@ -89,7 +94,7 @@ def read_segments(code: str, scheduled_ir: str, math: str) -> tuple[Segment, ...
     else:
         _require(len(kernels) <= 1, "there are several kernels and no list of segments")
         scheduler = next(iter(kernels.values()), "expr_eval")
-        segments = (Segment(scheduler, len(_DRAW.findall(scheduled_ir)), _ops(math)),)
+        segments = (Segment(scheduler, len(_DRAW.findall(scheduled_ir)), _ops(math), _reductions(math)),)
     counted = any(segment.draws for segment in segments)
     _require(counted == ("philox(" in code), "the kernels and the IR disagree on whether there is a draw")
     return segments
@@ -99,7 +104,7 @@ def _read_groups(dump: str, kernels: dict[int, str]) -> tuple[Segment, ...]:
     groups, labels = _GROUP.findall(dump), _GROUP_LABEL.findall(dump)
     _require(len(groups) == len(set(labels)) > 1, "the list of segments does not match their details")
     segments = {
-        int(group): Segment(scheduler, len(_DRAW.findall(body)), _ops(body))
+        int(group): Segment(scheduler, len(_DRAW.findall(body)), _ops(body), _reductions(body))
         for scheduler, group, body in groups
     }
     compiled = {group: each.scheduler for group, each in segments.items() if each.scheduler != "expr_eval"}
@@ -129,6 +134,11 @@ def _ops(ir: str) -> tuple[str, ...]:
         name or ("neg" if minus else _OPERATORS.get(operator, operator))
         for name, minus, operator in _OP.findall(ir)
     )
+
+
+def _reductions(ir: str) -> tuple[str, ...]:
+    tensors = map(_AXIS.findall, _DEFINED_TENSOR.findall(ir))
+    return tuple(sorted({"inner" if axes[-1] == "r" else "outer" for axes in tensors if "r" in axes}))
 
 
 def _require(holds: bool, otherwise: str) -> None:

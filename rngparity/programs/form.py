@@ -119,13 +119,14 @@ class Program:
         source = self.source()
         # No `__name__`: Dynamo would import that module to look up the function's globals.
         namespace: dict[str, Any] = {}
-        exec(compile(source, _publish(source), "exec"), namespace)
-        namespace["program"].program = self
+        exec(source, namespace)
         function: Callable[..., tuple[torch.Tensor, ...]] = namespace["program"]
+        vars(function).update(program=self, _lines=_Lines(function, source))
         return function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.inputs, self.steps, self.outputs)
+        """Without the cached function, which plain pickle cannot take."""
+        return Program, (self.inputs, self.steps, self.outputs)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """For Hypothesis's reports: an expression that rebuilds the program, then its source."""
@@ -163,15 +164,17 @@ def _result_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
     return shape
 
 
-def _publish(source: str) -> str:
-    """Make the lines visible to tracebacks and compilers, and return their file name."""
-    file = f"<program {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    return file
+class _Lines:
+    """Gives a function its file name, and shows its lines to tracebacks and compilers.
 
+    cloudpickle erases a function's file name. Kept as an attribute, this does its work again on arrival.
+    """
 
-def _unpickle(inputs: tuple[Shape, ...], steps: tuple[Step, ...], outputs: tuple[int, ...]) -> Program:
-    """A pickled `fn` carries its program, and so brings its lines to the other process."""
-    program = Program(inputs, steps, outputs)
-    _publish(program.source())
-    return program
+    def __init__(self, function: Callable[..., Any], source: str) -> None:
+        self.function, self.source = function, source
+        file = f"<program {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+        function.__code__ = function.__code__.replace(co_filename=file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Lines, (self.function, self.source)

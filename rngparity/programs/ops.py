@@ -22,13 +22,9 @@ def _is_matrix(shape: Shape) -> bool:
     return len(shape) == 2 and min(shape) > 1
 
 
-# Either result broadcasts back against the matrix that it came from.
-def _inner(shape: Shape) -> Shape | None:
-    return (shape[0], 1) if _is_matrix(shape) else None
-
-
-def _outer(shape: Shape) -> Shape | None:
-    return (shape[1],) if _is_matrix(shape) else None
+def _reduced(axis: int, keepdim: bool = False) -> Callable[[Shape], Shape | None]:
+    kept = (1,) if keepdim else ()
+    return lambda shape: shape[:axis] + kept + shape[axis + 1 :] if _is_matrix(shape) else None
 
 
 @dataclass(frozen=True)
@@ -79,10 +75,14 @@ OPS: dict[str, Op] = {
     ),
     "tanh": Op("unary", "torch.tanh({0})", lambda nv, a: nv.ops.tanh(a)),
     "sigmoid": Op("unary", "torch.sigmoid({0})", lambda nv, a: nv.ops.sigmoid(a)),
-    "inner_sum": Op(
-        "reduction", "{0}.sum(1, keepdim=True)", lambda nv, a: nv.ops.sum(a, [1], keepdim=True), _inner
+    "inner_sum": Op("reduction", "{0}.sum(1)", lambda nv, a: nv.ops.sum(a, [1]), _reduced(1)),
+    "outer_sum": Op("reduction", "{0}.sum(0)", lambda nv, a: nv.ops.sum(a, [0]), _reduced(0)),
+    "inner_sum_keepdim": Op(
+        "reduction",
+        "{0}.sum(1, keepdim=True)",
+        lambda nv, a: nv.ops.sum(a, [1], keepdim=True),
+        _reduced(1, keepdim=True),
     ),
-    "outer_sum": Op("reduction", "{0}.sum(0)", lambda nv, a: nv.ops.sum(a, [0]), _outer),
     # PyTorch has no way to ask for a cut, so only the raw fusion is cut here.
     "boundary": Op("boundary", "{0}.clone()  # segment boundary", lambda nv, a: nv.ops.segment_set(a)),
 }

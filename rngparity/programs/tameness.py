@@ -34,9 +34,14 @@ class Sample:
     def is_tame(self) -> bool:
         if not self.numbers.abs().max() <= LARGEST:  # written so that NaN fails
             return False
-        change = VISIBLE_CHANGE * max(1.0, float(self.numbers.square().mean().sqrt()))
-        enough = max(VISIBLE_ELEMENTS, VISIBLE_SHARE * self.numbers.numel())
-        return all(((other - self.numbers).abs() > change).sum() >= enough for other in self.redrawn.values())
+        return all(map(self._differs_visibly, self.redrawn.values()))
+
+    def _differs_visibly(self, other: torch.Tensor) -> bool:
+        scale = max(1.0, float(self.numbers.square().mean().sqrt()))
+        change = other - self.numbers
+        # A shift of all elements alike is a single number, which two streams may nearly share.
+        moved = (change - change.median()).abs() > VISIBLE_CHANGE * scale
+        return int(moved.sum()) >= max(VISIBLE_ELEMENTS, VISIBLE_SHARE * moved.numel())
 
 
 def sample_step(step: Step, samples: Sequence[Sample]) -> Sample:
