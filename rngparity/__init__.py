@@ -7,10 +7,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rngparity import strategies as strategies
+    from rngparity.backends.executor import Executor as Executor
+    from rngparity.backends.registry import available_executors as available_executors
+    from rngparity.backends.registry import executor as executor
+    from rngparity.checking import assert_parity as assert_parity
+    from rngparity.checking import check as check
+    from rngparity.checking import draws as draws
+    from rngparity.errors import ExecutorUnavailable as ExecutorUnavailable
+    from rngparity.errors import ParityError as ParityError
+    from rngparity.errors import ProgramError as ProgramError
+    from rngparity.errors import RngParityError as RngParityError
+    from rngparity.errors import UsageError as UsageError
     from rngparity.generators import guard as guard
+    from rngparity.portable import uniform_like as uniform_like
+    from rngparity.reporting.findings import Finding as Finding
+    from rngparity.reporting.report import Report as Report
+    from rngparity.tracing.draw import Draw as Draw
 
 _HOMES = {
+    "Draw": "tracing.draw",
+    "Executor": "backends.executor",
+    "ExecutorUnavailable": "errors",
+    "Finding": "reporting.findings",
+    "ParityError": "errors",
+    "ProgramError": "errors",
+    "Report": "reporting.report",
+    "RngParityError": "errors",
+    "UsageError": "errors",
+    "assert_parity": "checking",
+    "available_executors": "backends.registry",
+    "check": "checking",
+    "draws": "checking",
+    "executor": "backends.registry",
     "guard": "generators",
+    "strategies": "strategies",
+    "uniform_like": "portable",
 }
 
 __all__ = list(_HOMES)

@@ -1,0 +1,1 @@
+"""The executors: one file for each family, and the registry. They know no property."""

@@ -1,0 +1,188 @@
+"""`check`, `assert_parity` and `draws`."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from rngparity.backends import registry
+from rngparity.backends.executor import Executor
+from rngparity.errors import ParityError, UsageError
+from rngparity.examination import Plan, examine, obstacle, unexamined
+from rngparity.generators import checked_seed
+from rngparity.properties import PROPERTIES
+from rngparity.reporting.progress import progress_bar
+from rngparity.reporting.report import ExecutorReport, Report
+from rngparity.running.inputs import inputs_by_call
+from rngparity.running.reference import Reference, reference_for
+from rngparity.tracing.draw import Draw
+from rngparity.workers.placement import Elsewhere
+
+Executors = Iterable[str | Executor] | str | Executor
+
+
+def check(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    executors: Executors | None = None,
+    properties: Iterable[str] | None = None,
+    seed: int = 0,
+    require_eager: bool = False,
+    pin: str | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """Check that executors keep their promises about the random numbers of `fn`.
+
+    Arguments, parameters, gradients, buffers, generators and compile caches are left as they were.
+
+    Args:
+        fn: A function or an `nn.Module`. It may take and return any pytree.
+        args: A tuple, one tensor, or a function from the number of the call (0, 1, 2) to a fresh tuple.
+        kwargs: Keyword arguments for `fn`.
+        executors: Names or `Executor` objects. None means every available one.
+        properties: The names of the properties to check. None means all.
+        seed: The first of the seeds that are tried.
+        require_eager: Hold every executor to eager's numbers, those with numbers of their own too.
+        pin: Check the pinned form of each executor: "eager" or "philox".
+        timeout: Seconds for each executor. It then runs in a worker process, so that a hang or a
+            segfault is only that executor's `error`.
+    """
+    _require_plain_callable(fn)
+    plan = Plan(_properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout))
+    if pin is not None:
+        raise UsageError(f"pin={pin!r}: this release cannot pin streams")
+    chosen, unavailable = _executors(executors, fn)
+    inputs = inputs_by_call(args, kwargs)
+
+    reports: dict[str, ExecutorReport] = {}
+    with ExitStack() as stack:
+        progress_of = stack.enter_context(progress_bar(len(chosen) * len(plan.properties)))
+        reference = stack.enter_context(reference_for(fn, inputs, plan.seed))
+        elsewhere = stack.enter_context(Elsewhere(reference, plan))
+        for executor in chosen:
+            if reason := obstacle(reference, executor, plan):
+                reports[executor.name] = unexamined(executor, plan, *reason)
+            elif elsewhere.is_needed_for(executor):
+                reports[executor.name] = elsewhere.examine(executor, progress_of(executor.name))
+            else:
+                reports[executor.name] = examine(reference, executor, plan, progress_of(executor.name))
+        found = tuple(reference.recording(reference.base).draws)
+    notes = tuple(_notes(reference))
+    return Report(_name(fn), plan.seed, tuple(plan.properties), reports, found, notes, unavailable)
+
+
+def assert_parity(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    executors: Executors,
+    properties: Iterable[str] | None = None,
+    seed: int = 0,
+    require_eager: bool = False,
+    pin: str | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """`check`, raising `ParityError` unless the report is ok.
+
+    The executors must be named, so that a test cannot pass by the absence of one.
+    """
+    __tracebackhide__ = True
+    if executors is None:
+        raise UsageError("assert_parity needs its executors named, as in executors=['inductor']")
+    report = check(
+        fn,
+        args,
+        kwargs,
+        executors=executors,
+        properties=properties,
+        seed=seed,
+        require_eager=require_eager,
+        pin=pin,
+        timeout=timeout,
+    )
+    if not report.ok:
+        raise ParityError(report)
+    return report
+
+
+def draws(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Draw]:
+    """The draws of one eager call of `fn`, in program order. Nothing is left changed."""
+    _require_plain_callable(fn)
+    with reference_for(fn, inputs_by_call(args, kwargs, calls=1), seed=0, first_mode_only=True) as reference:
+        return list(reference.recording(reference.base).draws)
+
+
+def _require_plain_callable(fn: Any) -> None:
+    if not callable(fn) or inspect.isclass(fn):
+        raise UsageError(
+            f"fn must be a function or an nn.Module, not {'the class ' * inspect.isclass(fn)}{fn!r:.80}"
+        )
+    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+        raise UsageError(f"{_name(fn)} is a generator or coroutine function: calling it runs nothing")
+    if (
+        (hasattr(fn, "_torchdynamo_orig_callable")
+        and hasattr(fn, "get_compiler_config"))
+        or hasattr(fn, "_lc_cd")
+    ):
+        raise UsageError("fn is compiled already: pass the original, and name the compiler in executors=")
+
+
+def _name(fn: Any) -> str:
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _listed(given: Any, what: str) -> list[Any]:
+    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not items:
+        raise UsageError(f"{what} is empty, so nothing would be checked; None means all")
+    return items
+
+
+def _properties(given: Iterable[str] | None) -> list[str]:
+    names = list(PROPERTIES) if given is None else _listed(given, "properties")
+    for name in names:
+        if not isinstance(name, str) or name not in PROPERTIES:
+            guess = "".join(
+                f" Did you mean {c!r}?" for c in difflib.get_close_matches(str(name), PROPERTIES, 1)
+            )
+            raise UsageError(f"unknown property {name!r}.{guess} The properties: {', '.join(PROPERTIES)}")
+    return [name for name in PROPERTIES if name in names]
+
+
+def _timeout(given: Any) -> float | None:
+    if given is not None and (
+        isinstance(given, bool) or not isinstance(given, int | float) or not 0 < given < math.inf
+    ):
+        raise UsageError(f"timeout must be a positive number of seconds, or None, not {given!r}")
+    return None if given is None else float(given)
+
+
+def _executors(given: Executors | None, fn: Any) -> tuple[list[Executor], dict[str, str]]:
+    if given is None:
+        reasons = {name: registry.unavailable_reason(name) for name in registry.BUILT_IN}
+        available = [registry.executor(name) for name, reason in reasons.items() if reason is None]
+        fitting = [each for each in available if hasattr(fn, "program") or not each.traits.lowers_programs]
+        return fitting, {name: reason for name, reason in reasons.items() if reason}
+    chosen = [
+        each if isinstance(each, Executor) else registry.executor(each)
+        for each in _listed(given, "executors")
+    ]
+    names = [each.name for each in chosen]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"two executors are called {twice[0]!r}: give one another name, or a label=")
+    return chosen, {}
+
+
+def _notes(reference: Reference) -> Iterator[str]:
+    found = reference.recording(reference.base).draws
+    if not found:
+        is_eval = getattr(reference.subject.fn, "training", True) is False
+        yield "The function makes no random draws." + " The module is in eval mode." * is_eval
+    for draw in found:
+        if draw.op == "unknown":
+            yield f"The {draw.generator} generator moved with no draw to account for it (listed as draw {draw.index})."

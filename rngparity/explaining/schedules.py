@@ -1,0 +1,215 @@
+"""Guesses at how an executor used the generator: which draws it made, in what order, and in what form."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rngparity.simulator import philox
+from rngparity.tracing.kernels import KernelCall, default_generator, state_bytes
+from rngparity.tracing.recording import RecordedKernel, Recording
+
+Form = Callable[[RecordedKernel], Tensor | None]
+"""Makes a draw from the generator's present state. None if the draw cannot take this form."""
+
+
+def as_eager(recorded: RecordedKernel) -> Tensor | None:
+    call = recorded.kernel.detached()
+    return call.stream(call.run())
+
+
+def _relaid(order: Callable[[int], Sequence[int]]) -> Form:
+    def form(recorded: RecordedKernel) -> Tensor | None:
+        call = recorded.kernel.detached()
+        if not call.args or not isinstance(call.args[0], Tensor) or call.args[0].ndim < 2:
+            return None
+        dims = list(order(call.args[0].ndim))
+        operand = call.args[0].permute(dims).contiguous().permute([dims.index(i) for i in range(len(dims))])
+        if operand.stride() == call.args[0].stride():
+            return None
+        kwargs = {name: value for name, value in call.kwargs.items() if name != "memory_format"}
+        call = KernelCall(call.op, (operand, *call.args[1:]), kwargs)
+        return call.stream(call.run())
+
+    return form
+
+
+def _from_units(recorded: RecordedKernel, units: Tensor) -> Tensor | None:
+    call = recorded.kernel
+    if call.kernel.family == "mask":
+        return units.to(call.device) < call.keep_probability
+    if call.kernel.family == "uniform" and call.kernel.support:
+        low, high = call.kernel.support(call.arguments)
+        return low + (high - low) * units
+    return None
+
+
+def _thresholded(recorded: RecordedKernel) -> Tensor | None:
+    if recorded.kernel.kernel.family != "mask":
+        return None
+    dtype = recorded.draw.dtype if recorded.draw.dtype and recorded.draw.dtype.is_floating_point else None
+    return _from_units(recorded, torch.rand(recorded.draw.shape, dtype=dtype, device=recorded.kernel.device))
+
+
+def _as_nvfuser(recorded: RecordedKernel) -> Tensor | None:
+    call, shape = recorded.kernel, torch.Size(recorded.draw.shape)
+    if call.device.type != "cuda" or call.kernel.family not in ("uniform", "normal", "mask"):
+        return None
+    generator = default_generator(call.device)
+    seed, offset = generator.initial_seed(), generator.get_offset()
+    generator.set_offset(offset + 4)
+    model = philox.nvfuser_normal if call.kernel.family == "normal" else philox.nvfuser_uniform
+    dtype = "float64" if recorded.draw.dtype == torch.float64 else "float32"
+    numbers = torch.from_numpy(model(seed, offset // 4, shape.numel(), dtype)).reshape(shape)
+    if call.kernel.family != "normal":
+        return _from_units(recorded, numbers)
+    arguments = call.arguments
+    scaled: Tensor = arguments.get("mean", 0) + arguments.get("std", 1) * numbers.to(call.device)
+    return scaled
+
+
+@dataclass(frozen=True)
+class Manner:
+    """A form, and the cause that it is when one side of a comparison has it and the other does not."""
+
+    form: Form
+    cause: str
+    words: str
+
+
+EAGER = Manner(as_eager, "algorithm", "by torch's kernel")
+NVFUSER = Manner(_as_nvfuser, "algorithm", "by nvFuser")
+MANNERS = (
+    EAGER,
+    NVFUSER,
+    Manner(_thresholded, "algorithm", "as a uniform below a threshold"),
+    Manner(_relaid(range), "layout", "in row-major order"),
+    Manner(_relaid(lambda n: range(n)[::-1]), "layout", "in column-major order"),
+    Manner(_relaid(lambda n: [0, *range(2, n), 1]), "layout", "with channels last"),
+)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The draws in the order in which they took from the generator. A draw's place is its stream's number.
+
+    Attributes:
+        merged: Pairs of a draw that was not made, and the draw whose numbers it got.
+    """
+
+    slots: tuple[tuple[int, Manner], ...]
+    merged: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def places(self) -> dict[int, int]:
+        places = {index: place for place, (index, _) in enumerate(self.slots)}
+        return places | {copy: places[original] for copy, original in self.merged}
+
+    @property
+    def manners(self) -> dict[int, Manner]:
+        manners = dict(self.slots)
+        return manners | {copy: manners[original] for copy, original in self.merged}
+
+    def draw(self, recording: Recording) -> tuple[dict[int, Tensor], set[bytes]]:
+        """Move the generators through the schedule. Gives the streams, and the states that were used."""
+        streams, used = {}, set()
+        for index, manner in self.slots:
+            recorded = recording.kernels[index]
+            if 0 not in recorded.draw.shape:
+                used.add(state_bytes(recorded.kernel.generator))
+            if (stream := manner.form(recorded)) is not None:
+                streams[index] = stream
+        return streams | {copy: streams[source] for copy, source in self.merged if source in streams}, used
+
+
+def schedulable(recording: Recording) -> list[int]:
+    return [index for index, recorded in recording.kernels.items() if recorded.draw.is_torchs]
+
+
+def in_eager_order(indices: Sequence[int]) -> Schedule:
+    return Schedule(tuple((index, EAGER) for index in indices))
+
+
+def guesses(recording: Recording, live: frozenset[int]) -> Iterator[Schedule]:
+    """Schedules, the least disturbed first. Moves the generators."""
+    every = schedulable(recording)
+    used = [index for index in every if index in live]
+    styles = list(dict.fromkeys(tuple(_applicable(recording.kernels[i], m) for i in every) for m in MANNERS))
+    if any(NVFUSER in style for style in styles):
+        styles.sort(key=lambda style: NVFUSER not in style)
+
+    def styled(order: Sequence[int], merged: tuple[tuple[int, int], ...] = ()) -> Iterator[Schedule]:
+        for style in styles:
+            manners = dict(zip(every, style, strict=True))
+            yield Schedule(tuple((index, manners[index]) for index in order), merged)
+
+    sets = [used, every] if used != every else [used]
+    for order in sets:
+        yield from styled(order)
+    twins = [(b, a) for a, b in itertools.combinations(used, 2) if _alike(recording, a, b)]
+    every_twin = tuple(dict(reversed(twins)).items())
+    for merged in dict.fromkeys(filter(None, [every_twin, *((pair,) for pair in twins[:8])])):
+        yield from styled([index for index in used if index not in dict(merged)], merged)
+    for order in sets:
+        for permutation in itertools.islice(itertools.permutations(order), 1, None):
+            yield from styled(permutation)
+
+
+def _applicable(recorded: RecordedKernel, manner: Manner) -> Manner:
+    return manner if manner.form(recorded) is not None else EAGER
+
+
+def _alike(recording: Recording, a: int, b: int) -> bool:
+    first, second = recording.kernels[a], recording.kernels[b]
+    same_kind = first.kernel.kernel.family == second.kernel.kernel.family
+    return same_kind and first.draw.shape == second.draw.shape
+
+
+def same_stream(a: Tensor, b: Tensor) -> bool:
+    """Equal but for rounding, wherever both are known."""
+    if a.shape != b.shape:
+        return False
+    eps = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t in (a, b))
+    a, b = a.cpu().double(), b.cpu().double()
+    close = torch.isclose(a, b, rtol=max(2 * eps, 1e-5), atol=max(2 * eps, 1e-5))
+    return bool((close | a.isnan() | b.isnan()).all())
+
+
+def decode(recording: Recording, streams: Mapping[int, Tensor], live: frozenset[int]) -> Schedule | None:
+    """The schedule that gives these streams, if there is one. Moves the generators."""
+    waiting = [index for index in schedulable(recording) if index in live]
+    unused = [index for index in schedulable(recording) if index not in live]
+    if not all(index in streams for index in waiting):
+        return None
+    schedule = Schedule(())
+    while waiting:
+        if slot := _next_slot(recording, streams, waiting):
+            waiting.remove(slot[0])
+            twins = [
+                i for i in waiting if same_stream(streams[i], streams[slot[0]]) and streams[i].numel() > 16
+            ]
+            waiting = [index for index in waiting if index not in twins]
+            schedule = replace(schedule, merged=(*schedule.merged, *((twin, slot[0]) for twin in twins)))
+        elif unused:
+            slot = (unused.pop(0), EAGER)
+            as_eager(recording.kernels[slot[0]])
+        else:
+            return None
+        schedule = replace(schedule, slots=(*schedule.slots, slot))
+    return schedule
+
+
+def _next_slot(
+    recording: Recording, streams: Mapping[int, Tensor], waiting: Sequence[int]
+) -> tuple[int, Manner] | None:
+    for index, manner in itertools.product(waiting[:16], MANNERS):
+        recorded = recording.kernels[index]
+        generator = recorded.kernel.generator
+        state = generator.get_state()
+        stream = manner.form(recorded)
+        if stream is not None and same_stream(stream, streams[index]):
+            return index, manner
+        generator.set_state(state)
+    return None

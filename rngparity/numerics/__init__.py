@@ -1,0 +1,1 @@
+"""Telling another stream from rounding."""

@@ -1,0 +1,86 @@
+"""How far apart two tensors are, and how to say so."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Distance:
+    """In two norms: one changed element hides in the first, and a slight change everywhere in the second."""
+
+    rms: float = 0.0
+    largest: float = 0.0
+
+    def within(self, factor: float, other: "Distance") -> bool:
+        return self.rms <= factor * other.rms and self.largest <= factor * other.largest
+
+    def __or__(self, other: "Distance") -> "Distance":
+        return Distance(max(self.rms, other.rms), max(self.largest, other.largest))
+
+    def __bool__(self) -> bool:
+        return self.largest > 0
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _agree(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def identical(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or a.shape != b.shape:
+        return a is b
+    return torch.equal(a, b) or bool(_agree(a, b).all())
+
+
+def _gaps(a: Tensor, b: Tensor) -> Tensor:
+    gaps = torch.nan_to_num((_wide(a) - _wide(b)).abs(), nan=math.inf, posinf=math.inf)
+    if not a.is_floating_point() and not a.is_complex():
+        gaps = gaps.clamp(min=1)  # large integers may be one double
+    return gaps.masked_fill(_agree(a, b), 0)
+
+
+def _norms(magnitudes: Tensor) -> Distance:
+    largest = magnitudes.max().item() if magnitudes.numel() else 0.0
+    if largest in (0, math.inf):
+        return Distance(largest, largest)
+    return Distance(largest * (magnitudes / largest).square().mean().sqrt().item(), largest)
+
+
+def distance(a: Tensor | None, b: Tensor | None, *, finite_only: bool = False) -> Distance:
+    """Infinite if shapes differ, or the places of NaNs and infinities; `finite_only` overlooks those."""
+    if identical(a, b):
+        return Distance()
+    if a is None or b is None or a.shape != b.shape:
+        return Distance() if finite_only else Distance(math.inf, math.inf)
+    gaps = _gaps(a, b)
+    return _norms(gaps.nan_to_num(posinf=0) if finite_only else gaps)
+
+
+def last_place(tensor: Tensor) -> Distance:
+    """The distance of one ulp in every element."""
+    if not tensor.is_floating_point() and not tensor.is_complex():
+        return Distance()
+    return _norms(_wide(tensor).abs().nan_to_num(posinf=0) * torch.finfo(tensor.dtype).eps)
+
+
+def describe_difference(name: str, a: Tensor | None, b: Tensor | None, noise: float = 0.0) -> str:
+    if a is None or b is None:
+        return f"{name} is missing on one side"
+    if a.shape != b.shape:
+        return f"{name} has the shapes {tuple(a.shape)} and {tuple(b.shape)}"
+    gaps = _gaps(a, b)
+    differing = gaps > (noise if (gaps > noise).any() else 0)
+    index = tuple(int(i) for i in torch.unravel_index(differing.flatten().byte().argmax(), a.shape or (1,)))
+    first, second = (torch.atleast_1d(tensor)[index].item() for tensor in (a, b))
+    digits = next((n for n in (5, 9) if f"{first:.{n}g}" != f"{second:.{n}g}"), 17)
+    where = f", first at {index}" if a.ndim else ""
+    return (
+        f"{name}: {int(differing.sum()):,} of {a.numel():,} elements differ{where}: "
+        f"{first:.{digits}g} and {second:.{digits}g}"
+    )

@@ -1,0 +1,54 @@
+"""`uniform_like` for every executor. Uses private Thunder names."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def uniform_like(
+    a: Tensor,
+    minval: float = 0.0,
+    maxval: float = 1.0,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """A contiguous tensor of `a`'s shape, uniform on [minval, maxval).
+
+    While Thunder traces, this is `thunder.torch.uniform_like`. Anywhere else it is plain torch.
+    """
+    if type(a).__name__ == "TensorProxy":  # Thunder makes `isinstance(a, Tensor)` true while it traces
+        import thunder
+
+        return thunder.torch.uniform_like(a, minval, maxval, device=device, dtype=dtype)  # type: ignore[no-any-return]
+    device, dtype = a.device if device is None else device, a.dtype if dtype is None else dtype
+    if (minval, maxval) == (0, 1):
+        return torch.rand(a.shape, device=device, dtype=dtype)
+    # Scaling `rand` could round up to maxval, which the kernel knows to avoid.
+    return torch.empty(a.shape, device=device, dtype=dtype).uniform_(minval, maxval)
+
+
+@contextmanager
+def thunder_symbol_made_portable() -> Iterator[None]:
+    """Let `thunder.torch.uniform_like` take real tensors, under whatever name the program imported it."""
+    thunder_torch = sys.modules.get("thunder.torch")
+    if thunder_torch is None or "thunder" not in sys.modules:
+        yield
+        return
+    symbol = thunder_torch.uniform_like
+    original = type(symbol)
+
+    def call(self: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(a, Tensor):
+            return uniform_like(a, *args, **kwargs)
+        return original.__call__(self, a, *args, **kwargs)
+
+    object.__setattr__(symbol, "__class__", type(original.__name__, (original,), {"__call__": call}))
+    try:
+        yield
+    finally:
+        object.__setattr__(symbol, "__class__", original)

@@ -1,0 +1,62 @@
+"""The same seed gives the same numbers, on the compiling call and after a recompile too."""
+
+from dataclasses import replace
+
+from rngparity.explaining.causes import Side
+from rngparity.numerics.yardstick import Verdict, yardstick
+from rngparity.properties.contrast import contrast, judge
+from rngparity.properties.tally import Tally
+from rngparity.reporting.findings import Explanation
+from rngparity.running.subject import Conditions, Run
+from rngparity.running.trial import Trial
+from rngparity.running.variants import Grad, Variant
+
+
+def check(trial: Trial, tally: Tally) -> None:
+    for grad in trial.modes:
+        if grad is not Grad.NO_GRAD:
+            with tally.attempt():
+                _repeat(trial, tally, Variant(grad))
+    with tally.attempt():
+        again = Side("recompiled", replace(trial.baseline, recompiled=True))
+        found = contrast(trial, Side("first compiled", trial.baseline), again)
+        judge(trial, tally, found, "a recompile changes the random numbers")
+
+
+def _repeat(trial: Trial, tally: Tally, variant: Variant) -> None:
+    reference = trial.reference
+    calls = range(len(reference.subject.inputs))
+    for call in calls:
+        for seed in reference.seeds:
+            first = trial.run(variant, seed, call)
+            second = trial.run_again(variant, seed, Conditions(variant.grad, call))
+            headline = "one seed gives other numbers on a later call"
+            if not _same(trial, tally, variant, call, seed, first, second, headline):
+                return
+    # Other inputs may have caused a recompile, whose code now serves the earlier ones too.
+    for call in calls[:-1]:
+        for seed in reference.seeds:
+            later = trial.run_again(variant, seed, Conditions(variant.grad, call))
+            headline = "one seed gives other numbers once other inputs have been seen"
+            if not _same(trial, tally, variant, call, seed, trial.run(variant, seed, call), later, headline):
+                return
+
+
+def _same(
+    trial: Trial, tally: Tally, variant: Variant, call: int, seed: int, first: Run, second: Run, headline: str
+) -> bool:
+    stick = yardstick(trial.reference, variant.grad, call)
+    names = trial.reference.recording(variant.grad, call).random_values
+    comparison = stick.compare(first.values, second.values, seed, names)
+    ends = [name for name, end in first.after.items() if second.after.get(name, end) != end]
+    if comparison.verdict is Verdict.UNDECIDED:
+        tally.doubts(f"two calls with one seed differ slightly: {comparison.details[0]}")
+    elif comparison.verdict is Verdict.DIFFERENT:
+        tally.fails(f"{headline} ({variant})", Explanation("unknown"), comparison.details, seed)
+    elif ends:
+        details = [f"the {name} generator ends elsewhere, so the next draws differ" for name in ends]
+        tally.fails(f"{headline} ({variant})", Explanation("unknown"), details, seed)
+    else:
+        tally.holds()
+        return True
+    return False

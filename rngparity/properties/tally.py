@@ -1,0 +1,83 @@
+"""Gathering the evidence for one property, and turning it into a status."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from rngparity.reporting.findings import Explanation, Finding
+from rngparity.reporting.report import Outcome, Status
+from rngparity.running.evidence import Cuts
+from rngparity.running.trial import Crash, OverBudget, Trial
+
+
+class Tally:
+    """A property passes only by saying so: one that reports nothing at all is inconclusive."""
+
+    def __init__(self, trial: Trial, property: str, device: str | None) -> None:
+        self._trial, self._property, self._device = trial, property, device
+        self._findings: dict[object, Finding] = {}
+        self._reasons: dict[Status, list[str]] = {"error": [], "inconclusive": [], "pass": [], "skipped": []}
+        self._held = False
+        trial.uncompiled.clear()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._findings)
+
+    def holds(self, caveat: str | None = None) -> None:
+        self._held = True
+        self._reasons["pass"] += filter(None, [caveat])
+
+    def fails(
+        self,
+        headline: str,
+        explanation: Explanation,
+        details: Sequence[str] = (),
+        seed: int | None = None,
+        segments: Mapping[str, Cuts] | None = None,
+    ) -> None:
+        """One fault shows in many variants, so only the first finding with each cause is kept."""
+        finding = Finding(
+            self._trial.executor.name,
+            self._property,
+            explanation.cause,
+            headline,
+            explanation.draws,
+            explanation.fates,
+            tuple(details),
+            segments or {},
+            self._trial.reference.seed if seed is None else seed,
+            self._device,
+        )
+        self._findings.setdefault(
+            (finding.cause, self._property == "distribution" and finding.draws), finding
+        )
+
+    def doubts(self, reason: str) -> None:
+        self._reasons["inconclusive"].append(reason)
+
+    def skips(self, reason: str) -> None:
+        self._reasons["skipped"].append(reason)
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A crash ends the block, and the property goes on with its other variants."""
+        try:
+            yield
+        except OverBudget as crash:
+            self.doubts(str(crash))
+        except Crash as crash:
+            self._reasons["error"].append(str(crash))
+
+    def outcome(self) -> Outcome:
+        uncompiled = list(dict.fromkeys(self._trial.uncompiled.values()))
+        reasons = self._reasons | {"inconclusive": uncompiled or self._reasons["inconclusive"]}
+        problems = tuple(dict.fromkeys(reasons["error"][:1] + reasons["inconclusive"]))
+        if self._findings:
+            return Outcome("fail", tuple(self._findings.values()), problems)
+        if problems:
+            return Outcome("error" if reasons["error"] else "inconclusive", (), problems)
+        if self._held:
+            return Outcome("pass", (), tuple(dict.fromkeys(reasons["pass"] + reasons["skipped"])))
+        if reasons["skipped"]:
+            return Outcome("skipped", (), tuple(dict.fromkeys(reasons["skipped"])))
+        return Outcome("inconclusive", (), ("nothing was compared",))

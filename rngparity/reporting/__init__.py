@@ -1,0 +1,1 @@
+"""Findings and reports, and their text, JSON and HTML."""

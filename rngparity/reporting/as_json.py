@@ -1,0 +1,59 @@
+"""A report as JSON. docs/reports.md describes the schema; a change that breaks readers raises its version."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from rngparity.reporting.findings import Finding
+from rngparity.reporting.report import ExecutorReport, Report
+from rngparity.tracing.draw import Draw
+
+SCHEMA_VERSION = 1
+
+
+def _draw(draw: Draw) -> dict[str, Any]:
+    return asdict(draw) | {"dtype": draw.dtype and str(draw.dtype).removeprefix("torch.")}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "executor": finding.executor,
+        "property": finding.property,
+        "cause": finding.cause,
+        "seed": finding.seed,
+        "draws": [_draw(draw) for draw in finding.draws],
+        "segments": {
+            variant: [[asdict(segment) for segment in fusion] for fusion in fusions]
+            for variant, fusions in finding.segments.items()
+        },
+        "message": finding.message,
+    }
+
+
+def _executor(executor: ExecutorReport) -> dict[str, Any]:
+    return {
+        "device": executor.device or "cpu",
+        "coverage": executor.coverage,
+        "left": [{"draw": draw.index, "to": whom} for draw, whom in executor.left],
+        "compiles": executor.compiles,
+        "segments": executor.segments,
+        "notes": executor.notes,
+        "properties": {
+            name: {"status": o.status, "reasons": o.reasons} for name, o in executor.outcomes.items()
+        },
+    }
+
+
+def as_json(report: Report) -> str:
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "program": report.program,
+        "seed": report.seed,
+        "ok": report.ok,
+        "notes": report.notes,
+        "draws": [_draw(draw) for draw in report.draws],
+        "executors": {name: _executor(executor) for name, executor in report.executors.items()},
+        "unavailable": report.unavailable,
+        "findings": [_finding(finding) for finding in report.findings],
+    }
+    return json.dumps(document, indent=2)

@@ -1,0 +1,56 @@
+"""A report as plain text."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rngparity.reporting.report import ExecutorReport, Report
+from rngparity.reporting.wording import count
+
+
+def as_text(report: Report) -> str:
+    sections = [
+        [title(report), *report.notes],
+        table(
+            [["", *report.properties]]
+            + [[shown_name(e), *(o.status for o in e.outcomes.values())] for e in report.executors.values()]
+        ),
+        *([finding.message] for finding in report.findings),
+        *(
+            [f"{shown_name(e)}: {e.coverage}", *(f"  {r}" for r in remarks(e))]
+            for e in report.executors.values()
+        ),
+        [f"not run: {name}: {reason}" for name, reason in report.unavailable.items()],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def title(report: Report) -> str:
+    statuses = {outcome.status for each in report.executors.values() for outcome in each.outcomes.values()}
+    problems = [count(len(report.findings), "finding")] * bool(report.findings)
+    problems += ["errors"] * ("error" in statuses) + ["inconclusive"] * ("inconclusive" in statuses)
+    verdict = "ok" if report.ok else ", ".join(problems) or "not ok: nothing was checked but eager itself"
+    return f"{report.program} ({count(len(report.draws), 'draw')}, seed {report.seed}): {verdict}"
+
+
+def shown_name(executor: ExecutorReport) -> str:
+    return f"{executor.name} ({executor.device})" if executor.device else executor.name
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def remarks(executor: ExecutorReport) -> Iterator[str]:
+    """What there is to say of an executor beside its findings, each thing once."""
+    left, reasons = defaultdict(list), defaultdict(list)
+    for draw, whom in executor.left:
+        left[whom].append(f"draw {draw.index} ({draw.op}, {draw.place})")
+    for whom, draws in left.items():
+        yield f"left to {whom}: {', '.join(draws[:4])}" + f" and {len(draws) - 4} more" * (len(draws) > 4)
+    yield from executor.notes
+    for name, outcome in executor.outcomes.items():
+        for reason in outcome.reasons:
+            reasons[outcome.status, reason].append(name)
+    for (status, reason), names in reasons.items():
+        yield f"{', '.join(names)} ({status}): {reason}"

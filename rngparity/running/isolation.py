@@ -1,0 +1,50 @@
+"""Keeping a check out of the caller's compile caches. Uses private Dynamo names.
+
+Dynamo hangs its cache, and the recompile count, on code objects. After a graph break those are the
+program's own. So each variant runs the program's functions on private copies of their code.
+"""
+
+import gc
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch._dynamo import pgo, trace_rules
+
+from rngparity.tracing.calls import is_harness, is_standard_library
+
+
+def functions_running(codes: Collection[CodeType]) -> list[FunctionType]:
+    """The live functions with one of these code objects that Dynamo could compile as a frame."""
+    files = {code.co_filename for code in codes}
+    files = {file for file in files if not is_standard_library(file) and not is_harness(file)}
+    files = {file for file in files if not trace_rules.check_file(file).skipped}
+    wanted = {id(code) for code in codes if code.co_filename in files}
+    return [f for f in gc.get_objects() if type(f) is FunctionType and id(f.__code__) in wanted]
+
+
+def _copy(code: CodeType) -> CodeType:
+    return code.replace(co_consts=tuple(_copy(c) if isinstance(c, CodeType) else c for c in code.co_consts))
+
+
+class Isolation:
+    """One variant's own code objects, and its own memory of which sizes have changed."""
+
+    def __init__(self, functions: Sequence[FunctionType]) -> None:
+        copies = {id(f.__code__): _copy(f.__code__) for f in functions}
+        self._swaps = [(f, f.__code__, copies[id(f.__code__)]) for f in functions]
+        self._size_history: Any = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        callers_history = pgo._CODE_STATE
+        try:
+            pgo._CODE_STATE = self._size_history
+            for function, _, copy in self._swaps:
+                function.__code__ = copy
+            yield
+        finally:
+            self._size_history, pgo._CODE_STATE = pgo._CODE_STATE, callers_history
+            for function, original, _ in self._swaps:
+                function.__code__ = original

@@ -1,0 +1,201 @@
+"""The program in eager PyTorch: what it draws, what it touches, and what it gives for any streams."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from rngparity.errors import ProgramError
+from rngparity.reporting.wording import describe
+from rngparity.running.evidence import Evidence
+from rngparity.running.inputs import Inputs
+from rngparity.running.isolation import functions_running
+from rngparity.running.leaves import Path, output_paths, outputs_of
+from rngparity.running.memory import Memory
+from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
+from rngparity.running.variants import Grad
+from rngparity.tracing.kernels import tensors_in
+from rngparity.tracing.recording import Recorder, Recording
+from rngparity.tracing.replay import Replay, Source
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+# Another stream shows at once in a large draw. A single coin needs many seeds.
+_ELEMENTS_TO_COMPARE, _FEWEST_SEEDS, _MOST_SEEDS = 128, 3, 48
+
+
+class Reference:
+    """Made by `reference_for`.
+
+    Attributes:
+        modes: The grad modes in which eager can run the program; `refusals` has the others.
+        paths: Where each output lies in the result.
+    """
+
+    def __init__(self, subject: Subject, seed: int, first_mode_only: bool) -> None:
+        self.subject, self.seed = subject, seed
+        self.paths: dict[str, Path] = {}
+        self.modes: list[Grad] = []
+        self.refusals: dict[Grad, str] = {}
+        self.remember = Memory()
+        self._recordings: dict[tuple[Grad, int, int], Recording] = {}
+        self._runs: dict[tuple[Grad, int, int], list[Run]] = {}
+        self._discover(first_mode_only)
+
+    @property
+    def base(self) -> Grad:
+        """The grad mode that variants are compared with."""
+        return self.modes[0]
+
+    @cached_property
+    def functions(self) -> list[FunctionType]:
+        return functions_running(set().union(*(recording.codes for recording in self._recordings.values())))
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        sizes = [torch.Size(draw.shape).numel() for draw in self.recording(self.base).draws]
+        needed = -(-_ELEMENTS_TO_COMPARE // min(filter(None, sizes), default=_ELEMENTS_TO_COMPARE))
+        return [self.nth_seed(n) for n in range(min(max(needed, _FEWEST_SEEDS), _MOST_SEEDS))]
+
+    def nth_seed(self, n: int) -> int:
+        return self.seed + n if self.seed + n < 2**64 else self.seed + n - 2**64
+
+    def recording(self, grad: Grad, call: int = 0, seed: int | None = None) -> Recording:
+        key = (grad, call, self.seed)
+        if seed is not None and self.recording(grad, call).steered:
+            key = (grad, call, seed)
+        if key not in self._recordings:
+            self._recordings[key] = self._record(*key)
+        return self._recordings[key]
+
+    def run(self, grad: Grad, seed: int, call: int = 0) -> Run:
+        return self.in_a_row(grad, seed, 1, call)[0]
+
+    def in_a_row(self, grad: Grad, seed: int, count: int, call: int = 0) -> list[Run]:
+        """Successive calls after one seeding."""
+        if len(self._runs.get((grad, seed, call), ())) < count:
+            with self.subject.starting(seed):
+                runs = [self.subject.observe(self._invoke(), Conditions(grad, call)) for _ in range(count)]
+            self._runs[grad, seed, call] = runs
+        return self._runs[grad, seed, call][:count]
+
+    def run_under(self, start: Start, conditions: Conditions, forward: Context = nullcontext) -> Run:
+        with self.subject.starting(start):
+            return self.subject.observe(self._invoke(forward), conditions)
+
+    def replay(
+        self,
+        start: Start,
+        conditions: Conditions,
+        recording: Recording,
+        sources: Mapping[int, Source],
+        fill: float = 1.0,
+    ) -> tuple[Run, Replay]:
+        replay = Replay(recording, sources, fill)
+        if conditions.backward is not None:
+            conditions = replace(conditions, backward=replay.backward)
+        return self.run_under(start, conditions, replay.forward), replay
+
+    def _invoke(self, forward: Context = nullcontext) -> Invoke:
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+            with torch.compiler.set_stance("force_eager"), forward():  # the program may compile its parts
+                result = self.subject.fn(*args, **kwargs)
+            self.paths = self.paths or output_paths(result)
+            return outputs_of(result), Evidence()
+
+        return invoke
+
+    def _record(self, grad: Grad, call: int, seed: int) -> Recording:
+        surroundings = self.subject.surroundings
+        recorder = Recorder(self.subject.fn, surroundings.generators, surroundings.notice)
+
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+            recorder.flow.adopt(tensors_in((args, kwargs)))
+            outputs, evidence = self._invoke(recorder.running)(args, kwargs)
+            recorder.finish(outputs | self.subject.side_effects((args, kwargs)))
+            return outputs, evidence
+
+        with self.subject.starting(seed):
+            self.subject.observe(invoke, Conditions(grad, call))
+        return recorder.recording
+
+    def _discover(self, first_mode_only: bool) -> None:
+        """Find the grad modes that work, and all that the program touches, before any executor runs."""
+        errors: dict[Grad, Exception] = {}
+        for grad in Grad:
+            for all_inputs_grad in (True, False) if grad is Grad.ON else (self.subject.all_inputs_grad,):
+                self.subject.all_inputs_grad = all_inputs_grad
+                try:
+                    self._explore(grad)
+                except ProgramError:
+                    raise
+                except Exception as error:
+                    errors[grad] = error
+                else:
+                    self.modes.append(grad)
+                    break
+            if first_mode_only and self.modes:
+                break
+        if not self.modes:
+            error = errors[Grad.OFF]
+            raise ProgramError(f"the function fails in eager PyTorch: {describe(error)}") from error
+        self.refusals = {grad: describe(error) for grad, error in errors.items() if grad not in self.modes}
+        self._recordings = {key: found for key, found in self._recordings.items() if key[0] in self.modes}
+
+    def _explore(self, grad: Grad) -> None:
+        for call in range(len(self.subject.inputs)):
+            known = None
+            # A first run meets parameters and generators before they can be set up for it.
+            for _ in range(2):
+                if known != (known := self._extent()):
+                    self._recordings[grad, call, self.seed] = self._record(grad, call, self.seed)
+                    self._note_writes(grad, call)
+
+    def _extent(self) -> tuple[int, ...]:
+        subject, surroundings = self.subject, self.subject.surroundings
+        parts = (
+            subject.written_inputs,
+            subject.written_tensors,
+            subject.written_grads,
+            surroundings.generators,
+        )
+        return (*map(len, parts), len(subject.differentiable(0)))
+
+    def _note_writes(self, grad: Grad, call: int) -> None:
+        subject, surroundings = self.subject, self.subject.surroundings
+
+        @contextmanager
+        def noting(inputs: dict[str, torch.Tensor]) -> Iterator[None]:
+            versions = {name: tensor._version for name, tensor in inputs.items()}
+            yield
+            subject.written_inputs |= {name for name, t in inputs.items() if t._version != versions[name]}
+
+        def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+            return self._invoke(lambda: noting(subject.named_inputs((args, kwargs))))(args, kwargs)
+
+        with subject.starting(self.seed):
+            subject.observe(invoke, Conditions(grad, call))
+        subject.written_tensors |= {surroundings.name(saved): saved for saved in surroundings.written()}
+        for saved in surroundings.tensors.values():
+            now = saved.tensor.grad if saved.tensor.is_leaf else None
+            if now is not None and (saved.grad is None or not torch.equal(now, saved.grad)):
+                subject.written_grads[surroundings.name(saved)] = saved
+
+
+@contextmanager
+def reference_for(
+    fn: Callable[..., Any],
+    inputs: Sequence[Inputs],
+    seed: int,
+    *,
+    default_device: str | None = None,
+    first_mode_only: bool = False,
+) -> Iterator[Reference]:
+    """Whatever is run in the block, the caller's state is afterwards what it was."""
+    subject = Subject(fn, inputs, default_device)
+    with subject.preserved():
+        yield Reference(subject, seed, first_mode_only)

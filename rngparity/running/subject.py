@@ -1,0 +1,199 @@
+"""The program under check, and how one call of it is made and observed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from rngparity.cuda_generators import default_generators
+from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
+from rngparity.portable import thunder_symbol_made_portable
+from rngparity.running.evidence import Evidence
+from rngparity.running.inputs import Inputs, copy_tensors
+from rngparity.running.leaves import frozen, name_of_path, walk
+from rngparity.running.surroundings import SavedTensor, Surroundings
+from rngparity.running.variants import Grad
+
+Values = dict[str, Tensor]
+States = list[tuple[object, object]]
+Start = int | States
+"""A seed, or the states of some generators."""
+Invoke = Callable[[tuple[Any, ...], dict[str, Any]], tuple[dict[str, Any], Evidence]]
+"""Calls the program one way or another, and gives its outputs by name."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call, as seen from outside.
+
+    Attributes:
+        values: The outputs, and the tensors that the program writes to.
+        before, after: The generators' fingerprints.
+    """
+
+    values: Values
+    gradients: Values
+    start: States
+    before: dict[str, bytes]
+    after: dict[str, bytes]
+    evidence: Evidence
+
+    def moved(self, generator: str) -> bool:
+        return self.before.get(generator) != self.after.get(generator)
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """How to make a call.
+
+    Attributes:
+        call: Which of the inputs to use.
+        backward: Run the backward pass too, inside this context.
+        shifts: Added to the differentiable inputs and parameters, by name.
+    """
+
+    grad: Grad
+    call: int = 0
+    backward: Callable[[], AbstractContextManager[Any]] | None = None
+    shifts: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def cotangent(name: str, like: Tensor) -> Tensor:
+    """Fixed and irregular: with ones, the gradient through a softmax or a norm would vanish."""
+    generator = torch.Generator().manual_seed(crc32(name.encode()))
+    return torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
+
+
+class Subject:
+    """Attributes:
+    written_inputs, written_tensors, written_grads: What the program writes to; these count as outputs.
+    all_inputs_grad: Under `Grad.ON` every float input requires grad, not only those that already did.
+    """
+
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Inputs], default_device: str | None) -> None:
+        self.fn, self.inputs, self._default_device = fn, inputs, default_device
+        self.surroundings = Surroundings()
+        self.written_inputs: set[str] = set()
+        self.written_tensors: dict[str, SavedTensor] = {}
+        self.written_grads: dict[str, SavedTensor] = {}
+        self.all_inputs_grad = True
+
+    @property
+    def is_on_cuda(self) -> bool:
+        tensors = [
+            *self.named_inputs(self.inputs[0]).values(),
+            *(s.tensor for s in self.surroundings.tensors.values()),
+        ]
+        return self._default_device is not None or any(tensor.is_cuda for tensor in tensors)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Whatever happens in the block, the caller's state is afterwards what it was."""
+        with torch.inference_mode(False), guard(None), thunder_symbol_made_portable():
+            try:
+                self.surroundings.notice_references(self.fn, self.inputs)
+                yield
+            finally:
+                self.surroundings.restore()
+
+    @contextmanager
+    def starting(self, start: Start) -> Iterator[None]:
+        with guard(start if isinstance(start, int) else None, self.surroundings.generators):
+            for generator, state in () if isinstance(start, int) else start:
+                set_state(generator, state)
+            yield
+
+    def named_inputs(self, inputs: Inputs) -> dict[str, Tensor]:
+        leaves = [*walk(inputs[0]), *walk(inputs[1])]
+        return {name_of_path("argument", path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
+
+    def differentiable(self, call: int) -> dict[str, Tensor]:
+        """The inputs and parameters that get a gradient, as the caller has them."""
+        inputs = self.named_inputs(self.inputs[call])
+        return {name: t for name, t in inputs.items() if self._wants_grad(t)} | self._parameters()
+
+    def observe(self, invoke: Invoke, conditions: Conditions) -> Run:
+        """Make one call, from the generators' present state."""
+        self.surroundings.reset()
+        inputs, leaves = self._prepare(conditions)
+        generators = [torch.default_generator, *default_generators(), PYTHON_GLOBAL, NUMPY_GLOBAL]
+        start = [(g, state_of(g)) for g in (*generators, *self.surroundings.generators)]
+        before = fingerprints(self.surroundings.generators)
+        device = torch.device(self._default_device) if self._default_device else nullcontext()
+        with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), device:
+            outputs, evidence = invoke(*inputs)
+        after = fingerprints(self.surroundings.generators)
+        values = {name: frozen(value) for name, value in (outputs | self.side_effects(inputs)).items()}
+        gradients = {}
+        if conditions.backward is not None:
+            gradients = _gradients(outputs, leaves, conditions.backward)
+        return Run(values, gradients, start, before, after, evidence)
+
+    def side_effects(self, inputs: Inputs) -> dict[str, Tensor]:
+        effects = {name: t for name, t in self.named_inputs(inputs).items() if name in self.written_inputs}
+        effects |= {name: saved.tensor for name, saved in self.written_tensors.items()}
+        grads = {f"{name}.grad": saved.tensor.grad for name, saved in self.written_grads.items()}
+        return effects | {name: grad for name, grad in grads.items() if grad is not None}
+
+    def _wants_grad(self, tensor: Tensor) -> bool:
+        return is_differentiable(tensor) and (self.all_inputs_grad or tensor.requires_grad)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        """What the caller trains or, in a model that is frozen whole, every parameter."""
+        leaves = [saved for saved in self.surroundings.tensors.values() if saved.tensor.is_leaf]
+        trained = [saved for saved in leaves if saved.requires_grad]
+        if not trained and self.all_inputs_grad:
+            trained = [
+                s for s in leaves if isinstance(s.tensor, torch.nn.Parameter) and s.version is not None
+            ]
+        return {self.surroundings.name(s): s.tensor for s in trained if is_differentiable(s.tensor)}
+
+    def _prepare(self, conditions: Conditions) -> tuple[Inputs, dict[str, Tensor]]:
+        with_grad = conditions.grad is not Grad.OFF
+        leaves = self._parameters()
+        for name, parameter in leaves.items():
+            parameter.requires_grad_(with_grad)
+            if name in conditions.shifts:
+                parameter.data.add_(conditions.shifts[name].to(parameter))
+        names = {id(t): name for name, t in self.named_inputs(self.inputs[conditions.call]).items()}
+
+        def finish(original: Tensor, copy: Tensor) -> Tensor:
+            name = names[id(original)]
+            if name in conditions.shifts:
+                copy = copy + conditions.shifts[name].to(copy)
+            if not with_grad or not self._wants_grad(original):
+                return copy
+            leaves[name] = copy.requires_grad_()
+            with torch.enable_grad():  # autograd forbids writing to a leaf
+                return copy.clone() if name in self.written_inputs else copy
+
+        return copy_tensors(self.inputs[conditions.call], finish), leaves
+
+
+def _gradients(
+    outputs: dict[str, Any], leaves: dict[str, Tensor], context: Callable[[], AbstractContextManager[Any]]
+) -> Values:
+    roots = {name: out for name, out in outputs.items() if isinstance(out, Tensor) and out.requires_grad}
+    if not roots:
+        return {}
+    cotangents = [cotangent(name, root) for name, root in roots.items()]
+    for leaf in leaves.values():
+        leaf.grad = None
+    with context():
+        torch.autograd.backward(list(roots.values()), cotangents)  # reentrant checkpoints refuse `grad`
+    grads = {
+        name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()
+    }
+    return {gradient_name(name): frozen(grad) for name, grad in grads.items()}
+
+
+def gradient_name(name: str) -> str:
+    return f"gradient of {name}"

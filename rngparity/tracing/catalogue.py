@@ -1,0 +1,226 @@
+"""Every random op of torch, at the two levels where draws can be seen.
+
+Eager runs show ATen kernels. Compilers' front ends show the calls that the program wrote, which may
+hide a kernel. tests/test_catalogue.py holds these tables against torch's op registry.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Arguments = Mapping[str, Any]
+Support = Callable[[Arguments], tuple[float, float]]
+
+
+def canonical(name: str) -> str:
+    """One name for the in-place, functional and portable spellings of an op."""
+    name = name.removesuffix("_functional").rstrip("_")
+    return "rand" if name == "uniform_like" else name
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An ATen kernel that draws.
+
+    Attributes:
+        family: What kind of numbers it makes; "hidden" if they never leave the kernel.
+        support: The half-open range of its numbers, from its arguments.
+        reads_self: Whether the values of `self` matter, or only its shape.
+    """
+
+    family: Literal["uniform", "normal", "mask", "slopes", "other", "hidden"]
+    support: Support | None = None
+    reads_self: bool = False
+
+
+def _between(low: str, high: str) -> Support:
+    return lambda args: (args.get(low, 0), math.inf if args.get(high) is None else args[high])
+
+
+def _from(low: float) -> Support:
+    return lambda _: (low, math.inf)
+
+
+_SMALLEST = math.ulp(0.0)
+_UNIT = Kernel("uniform", lambda _: (0.0, 1.0))
+_INTEGER = Kernel("other", _between("low", "high"))
+_HIDDEN = Kernel("hidden", reads_self=True)
+
+KERNELS: dict[str, Kernel] = {
+    "rand": _UNIT,
+    "rand_like": _UNIT,
+    "uniform": Kernel("uniform", _between("from", "to")),
+    "randn": Kernel("normal"),
+    "randn_like": Kernel("normal"),
+    "normal": Kernel("normal"),
+    "randint": _INTEGER,
+    "randint_like": _INTEGER,
+    "random": Kernel("other", _between("from", "to")),
+    "randperm": Kernel("other", _between("low", "n")),
+    "bernoulli": Kernel("mask", reads_self=True),
+    "native_dropout": Kernel("mask", reads_self=True),
+    "_fused_dropout": Kernel("mask", reads_self=True),
+    "rrelu_with_noise": Kernel("slopes", reads_self=True),
+    "exponential": Kernel("other", _from(_SMALLEST)),
+    "log_normal": Kernel("other", _from(0.0)),
+    "geometric": Kernel("other", _from(1.0)),
+    "cauchy": Kernel("other"),
+    "poisson": Kernel("other", _from(0.0), reads_self=True),
+    "binomial": Kernel("other", _from(0.0), reads_self=True),
+    "multinomial": Kernel("other", lambda args: (0, args["self"].shape[-1]), reads_self=True),
+    "_standard_gamma": Kernel("other", _from(0.0), reads_self=True),
+    "_sample_dirichlet": Kernel("other", _from(0.0), reads_self=True),
+    # These draw only when asked for dropout, which shows in their generator.
+    "_cudnn_attention_forward": _HIDDEN,
+    "_cudnn_init_dropout_state": _HIDDEN,
+    "_cudnn_rnn": _HIDDEN,
+    "_efficient_attention_forward": _HIDDEN,
+    "_flash_attention_forward": _HIDDEN,
+    "_flash_attention_forward_no_dropout_inplace": _HIDDEN,
+    "_lstm_mps": _HIDDEN,
+    "_scaled_dot_product_attention_math_for_mps": _HIDDEN,
+    "_scaled_dot_product_cudnn_attention": _HIDDEN,
+    "_scaled_dot_product_efficient_attention": _HIDDEN,
+    "_scaled_dot_product_flash_attention": _HIDDEN,
+    "_scaled_dot_product_flash_attention_for_cpu": _HIDDEN,
+    "_scaled_dot_product_fused_attention_overrideable": _HIDDEN,
+    "_triton_scaled_dot_attention": _HIDDEN,
+    "miopen_rnn": _HIDDEN,
+}
+
+NEVER_DRAW = frozenset(
+    {
+        "_cudnn_attention_backward",
+        "_fill_mem_eff_dropout_mask",
+        "_fused_sdp_choice",
+        "_nested_tensor_softmax_with_shape",
+        "_scaled_dot_product_cudnn_attention_backward",
+        "_scaled_dot_product_efficient_attention_backward",
+    }
+)
+"""Ops that torch tags as seeded, though they take nothing from a generator."""
+
+
+class Given:
+    """The arguments of a call, read by position or by any of a parameter's names."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Arguments) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __call__(self, position: int, *names: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+
+Reveal = Callable[[Tensor, Given], Tensor]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A torch function that draws.
+
+    Attributes:
+        active: Whether it draws with these arguments.
+        reveal: The kernel's stream, from the call's result and arguments; NaN where the result does not
+            tell. None if the draw is hidden deep inside.
+        reveal_opened: The same from the inner result, for a composite that `openings.py` spells out.
+    """
+
+    active: Callable[[Given], bool] = lambda _: True
+    reveal: Reveal | None = lambda result, _: result
+    reveal_opened: Reveal | None = None
+
+
+def _is_fraction(p: Any) -> bool:
+    return not isinstance(p, int | float) or 0 < p < 1  # a symbolic rate is taken to be a real one
+
+
+def _dropout_active(training_by_default: bool) -> Callable[[Given], bool]:
+    def active(given: Given) -> bool:
+        training = given(2, "training", "train", default=training_by_default)
+        return bool(training) and _is_fraction(given(1, "p", default=0.5))
+
+    return active
+
+
+def _kept(result: Tensor, _: Given) -> Tensor:
+    return (result != 0).double()
+
+
+def _dropout_mask(result: Tensor, given: Given) -> Tensor:
+    return _kept(result, given).masked_fill((result == 0) & (given(0, "input") == 0), math.nan)
+
+
+def _alpha_dropout_mask(result: Tensor, given: Given) -> Tensor:
+    p, saturation = given(1, "p", default=0.5), 1.7580993408473766  # SELU's limit at minus infinity
+    dropped = saturation * (p - 1) / math.sqrt((saturation**2 * p + 1) * (1 - p))
+    return ((result.double() - dropped).abs() > 8 * torch.finfo(result.dtype).eps).double()
+
+
+def _rrelu_slopes(result: Tensor, given: Given) -> Tensor:
+    x = given(0, "input", "self").double()
+    return torch.where(x > 0, 1.0, result.double() / x)
+
+
+def _attention(position: int, training: int | None = None) -> Call:
+    def active(given: Given) -> bool:
+        on = training is None or given(training, "training", default=True)
+        return bool(on) and _is_fraction(given(position, "dropout_p", default=0.0))
+
+    return Call(active, None, _kept)
+
+
+def _rnn_active(given: Given) -> bool:
+    packed = isinstance(given(1, "hx"), Tensor) and not given(1).is_floating_point()
+    layers, p, training = (given(position + packed) for position in (4, 5, 6))
+    return bool(layers and layers > 1 and p and training)
+
+
+_DROPOUT = Call(_dropout_active(True), _dropout_mask)
+_ALPHA_DROPOUT = Call(_dropout_active(False), _alpha_dropout_mask)
+_RNN = Call(_rnn_active, None)
+_POOL = Call(lambda given: given(5, "_random_samples") is None, None, lambda samples, _: samples)
+
+CALLS: dict[str, Call] = {
+    **{name: Call() for name, kernel in KERNELS.items() if kernel.family != "hidden"},
+    "native_dropout": Call(_dropout_active(True), None),
+    "_fused_dropout": Call(reveal=None),
+    "rrelu_with_noise": Call(lambda given: bool(given(4, "training")), _rrelu_slopes),
+    "rrelu": Call(lambda given: bool(given(3, "training")), _rrelu_slopes),
+    "dropout": _DROPOUT,
+    "dropout1d": _DROPOUT,
+    "dropout2d": _DROPOUT,
+    "dropout3d": _DROPOUT,
+    "feature_dropout": _DROPOUT,
+    "alpha_dropout": _ALPHA_DROPOUT,
+    "feature_alpha_dropout": _ALPHA_DROPOUT,
+    "scaled_dot_product_attention": _attention(4),
+    "_scaled_dot_product_attention_math": Call(_attention(4).active, None),
+    "multi_head_attention_forward": _attention(10, training=13),
+    "gumbel_softmax": Call(reveal=None, reveal_opened=lambda noise, _: noise),
+    "fractional_max_pool2d": _POOL,
+    "fractional_max_pool3d": _POOL,
+    "fractional_max_pool2d_with_indices": _POOL,
+    "fractional_max_pool3d_with_indices": _POOL,
+    "lstm": _RNN,
+    "gru": _RNN,
+    "rnn_tanh": _RNN,
+    "rnn_relu": _RNN,
+}
+
+
+def name_of(target: Any) -> str:
+    """The bare name of a torch function, method, ATen overload or Thunder symbol's name."""
+    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    return str(name).split(".")[0]
+
+
+def draws_with(target: Any, args: Sequence[Any], kwargs: Arguments) -> bool:
+    """Whether this call is in the catalogue, and draws with these arguments."""
+    call = CALLS.get(canonical(name_of(target)))
+    return call is not None and call.active(Given(args, kwargs))

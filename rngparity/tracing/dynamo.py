@@ -1,0 +1,85 @@
+"""Seeing the graphs that Dynamo compiles and runs, for any backend. Uses private Dynamo names."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+from torch import fx
+from torch._dynamo.output_graph import OutputGraph
+
+from rngparity.tracing.draw import Exposure, Sighting
+from rngparity.tracing.fx_graphs import expose, is_call
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A graph that a backend accepted, and what the backend made of it."""
+
+    ops: int
+    compiled: Any = field(compare=False)
+
+
+@dataclass
+class Observation:
+    """What ran during one call.
+
+    Attributes:
+        extras: How many outputs were added to the graphs that ran.
+        depth: Above zero inside a graph, where a backend's own use of Dynamo is its own business.
+    """
+
+    graphs: list[Graph] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)
+    extras: int = 0
+    depth: int = 0
+
+
+_observations: list[Observation] = []  # graphs outlive the call that compiled them
+
+
+@contextmanager
+def observing(exposure: Exposure | None) -> Iterator[Observation]:
+    """Note each graph that runs in the block, and expose the draws of each that is compiled there."""
+    observation = Observation()
+    compile_graph = OutputGraph.call_user_compiler
+
+    def compile_observed(output: OutputGraph, module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        if observation.depth:
+            return compile_graph(output, module, inputs)
+        ops = sum(map(is_call, module.graph.nodes))
+        exposed = expose(module, exposure)
+        with _inside(observation):
+            graph = Graph(ops, compile_graph(output, module, inputs))
+
+        def run(*args: Any) -> Any:
+            current = _observations[-1] if _observations else Observation()
+            with _inside(current):
+                results = graph.compiled(*args)
+            own = len(results) - exposed.added if exposed.added else None
+            extras = results[own:] if exposed.added else ()
+            current.graphs.append(graph)
+            current.extras += exposed.added
+            current.sightings += [
+                (site, None if at is None else extras[at].detach().clone()) for site, at in exposed.sites
+            ]
+            return results[:own] if exposed.added else results
+
+        return run
+
+    _observations.append(observation)
+    try:
+        with patch.object(OutputGraph, "call_user_compiler", compile_observed):
+            yield observation
+    finally:
+        _observations.pop()
+
+
+@contextmanager
+def _inside(observation: Observation) -> Iterator[None]:
+    observation.depth += 1
+    try:
+        yield
+    finally:
+        observation.depth -= 1

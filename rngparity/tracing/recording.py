@@ -1,0 +1,178 @@
+"""Recording the draws of one eager run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+
+from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
+from rngparity.tracing.calls import CallTracker, Place, TorchCall, current_place
+from rngparity.tracing.catalogue import Given
+from rngparity.tracing.draw import Draw, Line
+from rngparity.tracing.flow import Flow
+from rngparity.tracing.kernels import (
+    Interceptor,
+    KernelCall,
+    KernelDraw,
+    default_generator,
+    same_generator,
+    state_bytes,
+    tensors_in,
+)
+from rngparity.tracing.python_calls import Listener, listening
+
+
+@dataclass(frozen=True)
+class RecordedKernel:
+    """A draw that torch made, with what it takes to make it again."""
+
+    draw: Draw
+    kernel: KernelCall
+    call: TorchCall
+    stack: tuple[Line, ...]
+
+
+@dataclass
+class Recording:
+    """What one eager call drew.
+
+    Attributes:
+        kernels: The draws that torch made, from any of its generators, by index.
+        reseeded: The generators that the program seeds or rewinds itself.
+        sources: For each of the run's values, the torch draws that can reach it.
+        steered: Python read a value that depends on a draw, so another seed may take another path.
+    """
+
+    draws: list[Draw] = field(default_factory=list)
+    kernels: dict[int, RecordedKernel] = field(default_factory=dict)
+    reseeded: set[str] = field(default_factory=set)
+    codes: set[CodeType] = field(default_factory=set)
+    sources: dict[str, frozenset[int]] = field(default_factory=dict)
+    steered: bool = False
+    ops: int = 0
+
+    def live(self, names: Iterable[str] | None = None) -> frozenset[int]:
+        """The torch draws that can reach these values."""
+        return frozenset().union(*(self.sources[name] for name in (self.sources if names is None else names)))
+
+    @property
+    def random_values(self) -> list[str]:
+        """The values that a draw can reach. Python's and NumPy's cannot be followed, so they reach all."""
+        untracked = len(self.draws) > len(self.kernels)
+        return [name for name, sources in self.sources.items() if sources or untracked]
+
+
+def generator_name(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        if not same_generator(generator, default_generator(generator.device)):
+            return "private"
+        return "torch" if generator.device.type == "cpu" else str(generator.device)
+    return "python" if generator is PYTHON_GLOBAL else "numpy" if generator is NUMPY_GLOBAL else "private"
+
+
+class Recorder:
+    """Builds a `Recording`. `on_use` hears of each outside tensor, module or generator before it changes."""
+
+    def __init__(self, root: Any, generators: list[object], on_use: Callable[[Any], None]) -> None:
+        self.recording = Recording()
+        self.flow = Flow(on_use)
+        self._root, self._generators, self._on_use = root, generators, on_use
+        self._calls = CallTracker()
+        self._paths: dict[int, dict[int, str]] = {}
+        self._accounted: list[object] = []
+        self._expected: bytes | None = None  # the CPU generator's state, unless the program has just set it
+        self._in_harness = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        listener = Listener(self.recording.codes.add, self._on_use, self._on_reseed, self._on_python_draw)
+        known, before = list(self._generators), fingerprints(self._generators)
+        self._expected = state_bytes(torch.default_generator)
+        with listening(listener), self._calls, Interceptor(self._on_kernel_draw), self.flow:
+            yield
+        self._notice_jump(state_bytes(torch.default_generator))
+        after = fingerprints(known)
+        others = {"python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
+        others |= {name: default_generator(torch.device(name)) for name in before if name.startswith("cuda")}
+        for name, generator in (others | {f"private {i}": g for i, g in enumerate(known)}).items():
+            if before[name] != after[name] and not any(same_generator(generator, g) for g in self._accounted):
+                self._add("unknown", (), None, generator_name(generator), None)
+
+    def finish(self, values: dict[str, Any]) -> Recording:
+        escaped = self.flow.escaped | self.flow.sources(self._calls.read_by_python)
+        self.recording.sources = {
+            name: self.flow.sources(tensors_in(value)) | escaped for name, value in values.items()
+        }
+        self.recording.steered = bool(escaped) or len(self.recording.draws) > len(self.recording.kernels)
+        self.recording.ops = self.flow.ops
+        return self.recording
+
+    def _on_reseed(self, generator: object) -> None:
+        if self._in_harness:
+            return
+        self._accounted.append(generator)
+        self.recording.reseeded.add(generator_name(generator))
+        if same_generator(generator, torch.default_generator):
+            self._expected = None
+
+    def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
+        self._accounted.append(generator)
+        self._add(op, shape, None, generator_name(generator), current_place())
+
+    def _on_kernel_draw(self, event: KernelDraw) -> None:
+        kernel, place = event.call, current_place()
+        generator = kernel.generator
+        name = generator_name(generator)
+        if name == "torch":
+            self._notice_jump(event.before)
+            self._expected = state_bytes(generator)
+        elif name == "private":
+            self._show_as_it_was(generator, event.before)
+        self._accounted.append(generator)
+
+        call = self._calls.current or TorchCall(-len(self.recording.draws), kernel.name, None, Given((), {}))
+        stream, results = kernel.stream(event.result), tensors_in(event.result)
+        dtype = results[0].dtype if results else None
+        draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
+        self.recording.kernels[draw.index] = RecordedKernel(draw, kernel.detached(), call, place.stack)
+        self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])
+
+    def _show_as_it_was(self, generator: torch.Generator, before: bytes) -> None:
+        after, self._in_harness = generator.get_state(), True
+        try:
+            generator.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
+            self._on_use(generator)
+        finally:
+            generator.set_state(after)
+            self._in_harness = False
+
+    def _notice_jump(self, state: bytes) -> None:
+        if self._expected is not None and state != self._expected:
+            self._add("unknown", (), None, "torch", None)
+
+    def _add(
+        self, op: str, shape: tuple[int, ...], dtype: torch.dtype | None, generator: str, place: Place | None
+    ) -> Draw:
+        line = place.line if place else _definition(self._root)
+        module = self._path(place.modules) if place else ""
+        draw = Draw(len(self.recording.draws), op, shape, dtype, line.file, line.number, module, generator)
+        self.recording.draws.append(draw)
+        return draw
+
+    def _path(self, modules: tuple[torch.nn.Module, ...]) -> str:
+        owner = getattr(self._root, "__self__", self._root)
+        for root in (owner, *reversed(modules)):
+            if modules and isinstance(root, torch.nn.Module):
+                if id(root) not in self._paths:
+                    self._paths[id(root)] = {id(module): path for path, module in root.named_modules()}
+                if id(modules[0]) in self._paths[id(root)]:
+                    return self._paths[id(root)][id(modules[0])]
+        return ""
+
+
+def _definition(fn: Any) -> Line:
+    code = getattr(getattr(fn, "forward", fn), "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code else Line("<unknown>", 0)

@@ -1,0 +1,140 @@
+"""Finding and exposing draws in Thunder's first trace, which still holds them all, in program order.
+
+Uses private Thunder names, and imports Thunder: import it only where Thunder is in use.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.trace import from_trace, tracectx
+from thunder.core.transform_common import Transform
+from thunder.core.transforms import add_transform
+
+from rngparity.tracing.catalogue import CALLS, canonical, draws_with
+from rngparity.tracing.draw import Exposure, Line, Sighting, Site
+from rngparity.tracing.selection import chosen_draws, spread
+
+Symbol = Any  # a bound symbol: one call in a trace
+
+
+def is_draw(symbol: Symbol) -> bool:
+    return draws_with(symbol.sym.name, symbol.args, symbol.kwargs) or symbol.sym.name == "uniform_philox"
+
+
+def holds_draw(symbol: Symbol) -> bool:
+    return is_draw(symbol) or any(map(holds_draw, symbol.subsymbols))
+
+
+def line_of(symbol: Symbol) -> Line | None:
+    positions = symbol.source_positions
+    return Line(symbol.source_filename, positions.lineno) if positions else None
+
+
+def _flattened(
+    symbol: Symbol, opened: bool, outer: Site | None = None
+) -> Iterator[tuple[Symbol, Site | None]]:
+    """The symbol, or its parts if a draw must be reached inside it; each draw with its site."""
+    if not holds_draw(symbol):
+        yield symbol, None
+        return
+    if is_draw(symbol):
+        call = CALLS.get(canonical(symbol.sym.name))
+        if outer or not (opened and call and call.reveal_opened and any(map(holds_draw, symbol.subsymbols))):
+            yield symbol, outer or Site(symbol.sym.name)
+            return
+        outer = Site(symbol.sym.name, opened=True)
+    for part in symbol.subsymbols:
+        yield from _flattened(part, opened, outer)
+
+
+def _live(symbols: list[Symbol]) -> set[int]:
+    needed: set[str] = set()
+    live = set()
+    for position in reversed(range(len(symbols))):
+        symbol = symbols[position]
+        kept = {prims.OpTags.DONT_DCE, prims.OpTags.IN_PLACE} & set(symbol.sym.tags or ())
+        if kept or any(proxy.name in needed for proxy in symbol.flat_proxy_outs):
+            live.add(position)
+            needed.update(proxy.name for proxy in symbol.flat_proxy_args)
+    return live
+
+
+def _intermediates(symbols: list[Symbol], draws: list[int], live: set[int]) -> list[int]:
+    random: set[str] = set()
+    returned = {proxy.name for proxy in symbols[-1].flat_proxy_args}
+    found = []
+    for position, symbol in enumerate(symbols):
+        if position in draws or any(proxy.name in random for proxy in symbol.flat_proxy_args):
+            random.update(proxy.name for proxy in symbol.flat_proxy_outs)
+            is_tensor = isinstance(symbol.output, TensorProxy)
+            if (
+                is_tensor
+                and position in live
+                and position not in draws
+                and symbol.output.name not in returned
+            ):
+                found.append(position)
+    return spread(found)
+
+
+class _Expose(Transform):  # type: ignore[misc]
+    """Makes the function return (its outputs, the extra outputs, which trace this is)."""
+
+    def __init__(self, exposure: Exposure) -> None:
+        self.exposure = exposure
+        self.traces: list[list[tuple[Site, int | None]]] = []
+
+    def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
+        parts = [part for symbol in trace.bound_symbols for part in _flattened(symbol, self.exposure.opened)]
+        symbols = [symbol for symbol, _ in parts]
+        sites = {position: site for position, (_, site) in enumerate(parts) if site}
+        live = _live(symbols)
+        wanted = chosen_draws(
+            self.exposure, list(sites), [position for position in sites if position in live]
+        )
+        wanted = [position for position in wanted if isinstance(symbols[position].output, TensorProxy)]
+        if self.exposure.intermediates:
+            wanted += _intermediates(symbols, list(sites), live)
+        self.traces.append([(s, wanted.index(at) if at in wanted else None) for at, s in sites.items()])
+
+        writes = any(prims.OpTags.IN_PLACE in (symbol.sym.tags or ()) for symbol in symbols)
+        exposed, values = from_trace(trace), {}
+        with tracectx(exposed):
+            for position, symbol in enumerate(symbols[:-1]):
+                exposed.bound_symbols.append(symbol)
+                if position in wanted:  # a later op may overwrite the numbers
+                    values[position] = prims.clone(symbol.output) if writes else symbol.output
+            extras = tuple(values[position] for position in wanted)
+            (returned,) = symbols[-1].args
+            prims.python_return(returned | {"output": (*returned["output"], *extras)})
+        return prologue, exposed, self._passing_on(epilogue, len(extras))
+
+    def _passing_on(self, epilogue: Any, count: int) -> Any:
+        longer = from_trace(epilogue)
+        longer.bound_symbols = epilogue.bound_symbols[:-1]
+        with tracectx(longer):
+            extras = tuple(
+                TensorProxy(f"exposed{i}", shape=(), device="cpu", dtype=torch.float32) for i in range(count)
+            )
+            longer.args = (*epilogue.args, *extras)
+            longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
+            longer._siginfo.args = [*epilogue.siginfo().args, *((proxy.name, None) for proxy in extras)]
+            prims.python_return((*epilogue.bound_symbols[-1].args, extras, len(self.traces) - 1))
+        return longer
+
+
+def exposed(jitted: Any, exposure: Exposure) -> tuple[Any, Callable[[Any], tuple[Any, list[Sighting], int]]]:
+    """A new jitted function, and how to split its result into outputs, sightings and a count of extras."""
+    transform = _Expose(exposure)
+
+    def split(result: Any) -> tuple[Any, list[Sighting], int]:
+        outputs, extras, trace = result
+        sightings = [
+            (site, None if at is None else extras[at].detach()) for site, at in transform.traces[trace]
+        ]
+        return outputs, sightings, len(extras)
+
+    return add_transform(jitted, transform=transform), split

@@ -1,0 +1,1 @@
+"""Examining an executor somewhere else: on a GPU, on the simulated device, or under a timeout."""
