@@ -140,10 +140,15 @@ def test_lowering_refuses_misuse():
 
 
 def test_generated_programs_agree_and_are_cut_differently():
-    small = [program for program in examples(20, max_draws=3, max_ops=5) if len(program.steps) > 4][:3]
-    counts = [survey(program, SEED) for program in small]
-    assert not any("wrong numbers" in each for each in counts)
-    assert any("cut differently" in each for each in counts)
+    small = (program for program in examples(40, max_draws=3, max_ops=5) if len(program.steps) > 4)
+    cut_differently = 0
+    for program in dict.fromkeys(small):
+        counts = survey(program, SEED)
+        assert "wrong numbers" not in counts
+        cut_differently += "cut differently" in counts
+        if cut_differently == 2:
+            break
+    assert cut_differently == 2
 
 
 def test_recording_nests_ends_is_silent_and_changes_nothing(capfd):
