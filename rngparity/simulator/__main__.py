@@ -10,7 +10,9 @@ from rngparity import simulator
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m rngparity.simulator", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m rngparity.simulator", description=__doc__, allow_abbrev=False
+    )
     parser.add_argument("--devices", type=int, default=1, help="how many devices to simulate (default: 1)")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT.py [args]")
     options = parser.parse_args()

@@ -22,7 +22,7 @@ def load(device_name: str, devices: int) -> None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     # Under the driver's soname, it also answers every later dlopen of the driver: a real GPU stays hidden.
-    flags = ["-Wl,-soname,libcuda.so.1", f"-I{toolchain.cuda_headers()}"]
+    flags = ["-pthread", "-Wl,-soname,libcuda.so.1", f"-I{toolchain.cuda_headers()}"]
     return ctypes.CDLL(str(toolchain.build("runtime.c", flags)), mode=ctypes.RTLD_GLOBAL)
 
 

@@ -241,7 +241,9 @@ static Block *new_block(const Launch *launch, int block_size) {
     slots[LANEID] = index % WARP_SIZE;
     slots[SHARED_BASE] = shared;
     for (const Preset *p = launch->presets; p < launch->presets + launch->preset_count; p++)
-      slots[p->slot] = p->base == ARGUMENT ? (Slot)launch->arguments[p->value] : p->value + (p->base == LOCAL ? local : 0);
+      slots[p->slot] = p->base == ARGUMENT ? (Slot)launch->arguments[p->value]
+                       : p->base == LOCAL  ? local + p->value
+                                           : p->value;
   }
   return block;
 }

@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -128,8 +129,47 @@ cudaError_t cudaMalloc(void **pointer, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *pointer) { return free(pointer), cudaSuccess; }
-cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) { return cudaMalloc(pointer, bytes); }
-cudaError_t cudaFreeHost(void *pointer) { return cudaFree(pointer); }
+
+// Pinned memory is ordinary memory, listed so that `is_pinned` can answer.
+static struct Pinned {
+  char *start, *end;
+  struct Pinned *next;
+} *pinned;
+static pthread_mutex_t pinned_lock = PTHREAD_MUTEX_INITIALIZER;
+
+// The link to the entry that holds `pointer`, or else the null one at the end of the list.
+static struct Pinned **find_pinned(const char *pointer) {
+  struct Pinned **link = &pinned;
+  while (*link && (pointer < (*link)->start || pointer >= (*link)->end)) link = &(*link)->next;
+  return link;
+}
+
+cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
+  struct Pinned *entry = malloc(sizeof *entry);
+  if (!entry || cudaMalloc(pointer, bytes)) return free(entry), cudaErrorMemoryAllocation;
+  pthread_mutex_lock(&pinned_lock);
+  *entry = (struct Pinned){*pointer, (char *)*pointer + bytes, pinned};
+  pinned = entry;
+  pthread_mutex_unlock(&pinned_lock);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void *pointer) {
+  pthread_mutex_lock(&pinned_lock);
+  struct Pinned **link = find_pinned(pointer), *entry = *link;
+  if (entry) *link = entry->next;
+  pthread_mutex_unlock(&pinned_lock);
+  return free(entry), cudaFree(pointer);
+}
+
+// torch asks only whether host memory is pinned.
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *pointer) {
+  pthread_mutex_lock(&pinned_lock);
+  enum cudaMemoryType type = *find_pinned(pointer) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+  pthread_mutex_unlock(&pinned_lock);
+  *attributes = (struct cudaPointerAttributes){.type = type, .device = current_device};
+  return cudaSuccess;
+}
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
   *available = *total = h100.totalGlobalMem;
@@ -194,9 +234,23 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) { return cudaSuccess; }
 
 // ---- Kernels in machine code
 
+static cudaError_t refuse_kernel(void) {
+  return fail(cudaErrorNotSupported, "the simulated device has no model of this op's compiled CUDA kernel");
+}
+
 // Every `kernel<<<...>>>` starts here, and is skipped if this returns non-zero.
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, void *stream) {
-  return fail(cudaErrorNotSupported, "the simulated device has no model of this op's compiled CUDA kernel");
+  return refuse_kernel();
+}
+
+// Many callers ignore the result of these, and ask cudaGetLastError.
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
+  return refuse_kernel();
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
+  return refuse_kernel();
 }
 
 // ---- The driver, which nvFuser reaches through cudaGetDriverEntryPointByVersion

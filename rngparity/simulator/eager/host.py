@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from rngparity.simulator.errors import SimulatorError
+
 _CPU = torch.device("cpu")
 # CUDA lets these take CPU tensors with dimensions: indices, lengths or scalars.
 _MIXED_DEVICE_OPS = (
@@ -22,6 +24,7 @@ def host_view(tensor: Tensor, storages: dict[int, Any] | None = None) -> Tensor:
     """The same memory as a CPU tensor. Views made with the same `storages` can be seen to overlap."""
     if not tensor.is_cuda:
         return tensor
+    _require_dense(tensor)
     storages = {} if storages is None else storages
     memory = tensor.untyped_storage()
     address = memory.data_ptr()
@@ -38,6 +41,7 @@ def host_view(tensor: Tensor, storages: dict[int, Any] | None = None) -> Tensor:
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy with the same strides."""
+    _require_dense(tensor)
     tensor = tensor.resolve_conj().resolve_neg()
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), copy.untyped_storage().nbytes())
@@ -60,6 +64,11 @@ def run_on_host(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return call.result(result)
 
 
+def _require_dense(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise SimulatorError("the simulated device does not model sparse or quantized tensors")
+
+
 def _overload_for(op: OpOverload, args: tuple[Any, ...]) -> Any:
     """A scalar that C++ had wrapped in a tensor arrives as a number, which only another overload may take."""
     for value, argument in zip(args, op._schema.arguments, strict=False):
@@ -71,7 +80,7 @@ def _overload_for(op: OpOverload, args: tuple[Any, ...]) -> Any:
 def _fill_out(out: Tensor, computed: Tensor) -> None:
     if out.shape != computed.shape:
         out.resize_(computed.shape)
-        out.as_strided_(computed.shape, computed.stride())
+        out.as_strided_(computed.shape, torch.empty_like(computed).stride())
     host_view(out).copy_(computed)
 
 
