@@ -1,0 +1,107 @@
+"""Compare two devices' measurements, and word the result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rngparity.verification.records import Device, Measurements, Output, Run
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    status: Literal["pass", "fail", "error", "skipped"]
+    details: tuple[str, ...] = ()
+    reference_segments: tuple[str, ...] = ()
+    simulated_segments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verification:
+    reference: Device
+    simulated: Device
+    versions: dict[str, str]
+    results: tuple[Result, ...]
+
+    @property
+    def ok(self) -> bool:
+        statuses = {result.status for result in self.results}
+        return "pass" in statuses and statuses <= {"pass", "skipped"}
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.ok, "real_gpu": not self.reference.simulated, **asdict(self)}
+
+    def __str__(self) -> str:
+        lines = [f"{self.reference.name} against {self.simulated.name}"]
+        if self.reference.simulated:
+            lines.append("no GPU took part: the simulated device stood on both sides")
+        for result in self.results:
+            if result.status != "pass":
+                lines.append(f"{result.status}  {result.name}")
+                lines += [f"    {line}" for detail in result.details for line in detail.splitlines()]
+        counts = Counter(result.status for result in self.results)
+        return "\n".join([*lines, ", ".join(f"{status}: {count}" for status, count in counts.items())])
+
+
+def compare(reference: Measurements, simulated: Measurements) -> Verification:
+    """The guard's checks are those that ran on the reference."""
+    missing = Run(error="the case did not run")
+    results = [
+        _compare_runs(
+            name,
+            reference.runs.get(name, missing),
+            simulated.runs.get(name, missing),
+            {reference.device.max_threads, simulated.device.max_threads},
+        )
+        for name in reference.runs | simulated.runs
+    ]
+    for name, failure in reference.guard.items():
+        passed = failure is None
+        results.append(
+            Result(f"guard: {name}", "pass" if passed else "fail", () if passed else (str(failure),))
+        )
+    return Verification(reference.device, simulated.device, reference.versions, tuple(results))
+
+
+def _compare_runs(name: str, reference: Run, simulated: Run, max_threads: set[int]) -> Result:
+    sides = {"the reference": reference, "the simulated device": simulated}
+    if errors := tuple(f"on {side}: {run.error}" for side, run in sides.items() if run.error):
+        return Result(name, "error", errors)
+    if len(max_threads) > 1 and reference.eager_size > min(max_threads):
+        return Result(
+            name, "skipped", ("a draw this large depends on the card, and this one is not an H100's size",)
+        )
+    differences = tuple(_differences(reference, simulated))
+    return Result(
+        name, "fail" if differences else "pass", differences, reference.segments, simulated.segments
+    )
+
+
+def _differences(reference: Run, simulated: Run) -> Iterator[str]:
+    """In each, the reference's value comes first."""
+    if len(reference.segments) != len(simulated.segments):
+        yield f"segment counts: {len(reference.segments)} and {len(simulated.segments)}"
+    if reference.offset != simulated.offset:
+        yield f"generator offsets afterwards: {reference.offset} and {simulated.offset}"
+    if len(reference.outputs) != len(simulated.outputs):
+        yield f"output counts: {len(reference.outputs)} and {len(simulated.outputs)}"
+    for index, pair in enumerate(zip(reference.outputs, simulated.outputs, strict=False)):
+        if difference := _output_difference(*pair):
+            yield f"output {index}: {difference}"
+
+
+def _output_difference(reference: Output, simulated: Output) -> str | None:
+    expected, got = reference.values, simulated.values
+    if (expected.shape, expected.dtype) != (got.shape, got.dtype):
+        return f"{expected.dtype}{list(expected.shape)} and {got.dtype}{list(got.shape)}"
+    differs = ~np.isclose(expected, got, rtol=0, atol=reference.tolerance)  # so does NaN
+    if not differs.any():
+        return None
+    first = tuple(np.argwhere(differs)[0].tolist())
+    return (
+        f"{differs.sum()} of {differs.size} elements differ by more than {reference.tolerance:g}, "
+        f"first at {first}: {expected[first]!s} and {got[first]!s}"
+    )
