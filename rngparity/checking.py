@@ -53,9 +53,11 @@ def check(
     """
     _require_plain_callable(fn)
     plan = Plan(_properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout))
-    if pin is not None:
-        raise UsageError(f"pin={pin!r}: this release cannot pin streams")
     chosen, unavailable = _executors(executors, fn)
+    if pin is not None:
+        from rngparity.pinning.executors import pinned
+
+        chosen = [pinned(executor, pin) for executor in chosen]
     inputs = inputs_by_call(args, kwargs)
 
     reports: dict[str, ExecutorReport] = {}

@@ -114,12 +114,12 @@ def kind_of(recorded: RecordedKernel) -> Kind | None:
 
     size, parameters = f"({SIDE}, {SIDE})", list[Tensor]()
     applies = "dropout" in name or "rrelu" in name
+    channels = {"dropout1d": 1, "dropout3d": 3}.get(name, 2 * ("dropout2d" in name or "feature" in name))
     reads_self = kernel.reads_self or (name == "normal" and not name_of(function).endswith("_"))
 
     def text(position: int | str, value: Any) -> str:
         if isinstance(value, Tensor) and position == 0 and applies:
-            channels = {"dropout1d": 1, "dropout3d": 3}.get(name, 2 * ("2d" in name or "feature" in name))
-            return f"({'-' * ('rrelu' in name)}x * 1).to(dtype){'[..., None]' * channels}"
+            return f"({'-' * ('rrelu' in name)}x * 1).to(dtype)" + f".view({SIDE}, {SIDE}{', 1' * channels})" * bool(channels)
         if isinstance(value, Tensor) and position == 0 and not reads_self:
             return "torch.empty_like(x, dtype=dtype)" if name_of(function).endswith("_") else "x.to(dtype)"
         if isinstance(value, Tensor) and name in ("multinomial", "_sample_dirichlet"):
@@ -142,7 +142,7 @@ def kind_of(recorded: RecordedKernel) -> Kind | None:
         keywords = {"dtype": "dtype", "device": "x.device"}
     has_tensors = any(isinstance(value, Tensor) for value in spelling.constants.values())
     return kind(
-        spelling.call(function, texts, keywords),
+        spelling.call(function, texts, keywords) + f".reshape{size}" * bool(channels),
         shows_stream=not applies and name != "randperm",
         parameter=parameters[0] if parameters else None,
         site=f"{draw.file}:{draw.line}" if has_tensors else "",

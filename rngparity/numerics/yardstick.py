@@ -94,6 +94,10 @@ class Yardstick:
         """Whether other numbers for the draws were seen to change this value."""
         return bool(self._effect_of_all.get(name))
 
+    @property
+    def responds_anywhere(self) -> bool:
+        return any(self._effect_of_all.values())
+
     def rounding_moves_generators(self, seed: int) -> bool:
         """Rejection samplers take more or fewer numbers when their parameters round otherwise."""
         ends = (self._jittered(seed, salt, TIE_ULPS).after for salt in range(3))

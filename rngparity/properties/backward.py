@@ -6,6 +6,7 @@ Every gradient here is the unaltered program's. Three tests, each for what the o
 3. Where those streams are unknown, it must match finite differences of the executor's own forward.
 """
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -43,10 +44,14 @@ def check(trial: Trial, tally: Tally) -> None:
     else:
         with tally.attempt():
             seeds = reference.seeds[: max(1, len(reference.seeds) // 3)]
-            if all(_ignores_generators(trial, tally, seed) for seed in seeds):
-                account = account_for(trial, WITH_GRAD)
-                if account is None or not all(_matches_replay(trial, tally, account, seed) for seed in seeds):
-                    _test_slopes(trial, tally)
+            if not all(_ignores_generators(trial, tally, seed) for seed in seeds):
+                return
+            if not yardstick(reference, Grad.ON, gradients=True).responds_anywhere:
+                tally.holds("no gradient depends on a draw")
+                return
+            account = account_for(trial, WITH_GRAD)
+            if account is None or not all(_matches_replay(trial, tally, account, seed) for seed in seeds):
+                _test_slopes(trial, tally)
 
 
 @contextmanager
@@ -153,7 +158,7 @@ def _test_slopes(trial: Trial, tally: Tally) -> None:
     misses = [own.miss(*pair) for pair in seeds]
     if floor <= limit and max(misses) <= limit:
         tally.holds("judged by finite differences, as the streams could not be established in full")
-    elif floor <= limit and min(misses) > max(2 * limit, 8 * floor):
+    elif floor <= limit and max(2 * limit, 8 * floor) < min(misses) < math.inf:
         details = [f"finite differences miss it by {min(misses):.0%} of what new numbers for all draws would"]
         tally.fails(HEADLINE, Explanation("unknown"), details)
     elif not tally.has_failed:

@@ -87,5 +87,8 @@ def judge(trial: Trial, tally: Tally, found: Contrast, headline: str) -> None:
 
 
 def _shows_draws(trial: Trial, found: Contrast) -> bool:
-    stick = yardstick(trial.reference, found.second.variant.grad, found.call)
-    return any(map(stick.responds, found.names))
+    grad = found.second.variant.grad
+    recording = trial.reference.recording(grad, found.call)
+    if recording.reseeded and len(recording.draws) > len(recording.kernels):
+        return True  # no other numbers can be tried on a Python draw that the program seeds itself
+    return any(map(yardstick(trial.reference, grad, found.call).responds, found.names))

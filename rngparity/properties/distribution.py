@@ -57,6 +57,8 @@ def check(trial: Trial, tally: Tally) -> None:
             if kinds:
                 _probe(trial, tally, kinds)
         except (Crash, ProgramError) as error:  # of a program that the user did not write
+            for grad in trial.modes:
+                trial.run(Variant(grad), trial.reference.seed)  # unless the user's crashes too
             tally.doubts(f"the draws could not be made on their own: {error}")
 
 

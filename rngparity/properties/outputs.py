@@ -18,6 +18,8 @@ def check(trial: Trial, tally: Tally) -> None:
     if not trial.reference.recording(trial.baseline.grad).random_values:
         tally.skips(NO_RANDOM_OUTPUT)
         return
+    if not _selections(trial) and not _exposures(trial):
+        tally.skips("there is one output, and none of torch's draws to return beside it")
     for found in contrasts(trial, tally):
         with tally.attempt():
             judge(trial, tally, found, "the choice of outputs changes the random numbers")

@@ -52,11 +52,19 @@ def _same(
     if comparison.verdict is Verdict.UNDECIDED:
         tally.doubts(f"two calls with one seed differ slightly: {comparison.details[0]}")
     elif comparison.verdict is Verdict.DIFFERENT:
-        tally.fails(f"{headline} ({variant})", Explanation("unknown"), comparison.details, seed)
+        tally.fails(f"{headline} ({variant})", _explain(trial, variant, call, first, second), comparison.details, seed)
     elif ends:
         details = [f"the {name} generator ends elsewhere, so the next draws differ" for name in ends]
-        tally.fails(f"{headline} ({variant})", Explanation("unknown"), details, seed)
+        tally.fails(f"{headline} ({variant})", _explain(trial, variant, call, first, second), details, seed)
     else:
         tally.holds()
         return True
     return False
+
+
+def _explain(trial: Trial, variant: Variant, call: int, first: Run, second: Run) -> Explanation:
+    draws = trial.reference.recording(variant.grad, call).draws
+    baked = tuple(d for d in draws if first.moved(d.generator) and not second.moved(d.generator))
+    if baked:
+        return Explanation("frozen", baked, (("made on the first call only",),) * len(baked))
+    return Explanation("unknown", tuple(draws))

@@ -15,12 +15,14 @@ from torch._dynamo import pgo, trace_rules
 from rngparity.tracing.calls import is_harness, is_standard_library
 
 
-def functions_running(codes: Collection[CodeType]) -> list[FunctionType]:
+def functions_running(codes: Collection[CodeType], entry: object) -> list[FunctionType]:
     """The live functions with one of these code objects that Dynamo could compile as a frame."""
     files = {code.co_filename for code in codes}
     files = {file for file in files if not is_standard_library(file) and not is_harness(file)}
     files = {file for file in files if not trace_rules.check_file(file).skipped}
     wanted = {id(code) for code in codes if code.co_filename in files}
+    if isinstance(entry, FunctionType) and wanted <= {id(entry.__code__)}:
+        return [entry] if wanted else []  # spares the search, which takes as long as a small compile
     return [f for f in gc.get_objects() if type(f) is FunctionType and id(f.__code__) in wanted]
 
 

@@ -53,7 +53,8 @@ class Reference:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        return functions_running(set().union(*(recording.codes for recording in self._recordings.values())))
+        codes = set().union(*(recording.codes for recording in self._recordings.values()))
+        return functions_running(codes, self.subject.fn)
 
     @cached_property
     def seeds(self) -> list[int]:

@@ -169,7 +169,8 @@ class Subject:
             name = names[id(original)]
             if name in conditions.shifts:
                 copy = copy + conditions.shifts[name].to(copy)
-            if not with_grad or not self._wants_grad(original):
+            written_unseen = name in self.written_inputs and conditions.grad is Grad.NO_GRAD  # by autograd
+            if not with_grad or written_unseen or not self._wants_grad(original):
                 return copy
             leaves[name] = copy.requires_grad_()
             with torch.enable_grad():  # autograd forbids writing to a leaf

@@ -46,9 +46,9 @@ def source_from(sighting: Sighting) -> Source | None:
         if event.call.kernel.family == "slopes":  # an in-place rrelu has overwritten its argument by now
             given = Given((event.operand, *given.args[1:]), given.kwargs)
         operand = given(0, "input", "self")
-        if event.call.kernel.family in ("mask", "slopes") and not site.opened and not site.loose:
-            if isinstance(operand, Tensor) and operand.shape != value.shape:
-                return None
+        applied = event.call.kernel.family in ("mask", "slopes") and not site.opened and not site.loose
+        if applied and isinstance(operand, Tensor) and operand.shape != value.shape:
+            return None
         return _fitted(reveal(value.to(event.call.device), given), event.shape)
 
     return source

@@ -6,8 +6,7 @@ Uses private Thunder names, and imports Thunder: import it only where Thunder is
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from thunder.core import prims
+from thunder.core import devices, dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import from_trace, tracectx
 from thunder.core.transform_common import Transform
@@ -105,8 +104,10 @@ class _Expose(Transform):  # type: ignore[misc]
         with tracectx(exposed):
             for position, symbol in enumerate(symbols[:-1]):
                 exposed.bound_symbols.append(symbol)
-                if position in wanted:  # a later op may overwrite the numbers
-                    values[position] = prims.clone(symbol.output) if writes else symbol.output
+                if position in wanted:
+                    # A later op may overwrite the numbers, and what a checkpoint tags cannot be an output.
+                    must_copy = writes or symbol.output.tags
+                    values[position] = prims.clone(symbol.output) if must_copy else symbol.output
             extras = tuple(values[position] for position in wanted)
             (returned,) = symbols[-1].args
             prims.python_return(returned | {"output": (*returned["output"], *extras)})
@@ -117,7 +118,7 @@ class _Expose(Transform):  # type: ignore[misc]
         longer.bound_symbols = epilogue.bound_symbols[:-1]
         with tracectx(longer):
             extras = tuple(
-                TensorProxy(f"exposed{i}", shape=(), device="cpu", dtype=torch.float32) for i in range(count)
+                TensorProxy(f"exposed{i}", shape=(), device=devices.cpu, dtype=dtypes.float32) for i in range(count)
             )
             longer.args = (*epilogue.args, *extras)
             longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
