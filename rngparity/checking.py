@@ -126,10 +126,8 @@ def _require_plain_callable(fn: Any) -> None:
         )
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
         raise UsageError(f"{_name(fn)} is a generator or coroutine function: calling it runs nothing")
-    if (
-        (hasattr(fn, "_torchdynamo_orig_callable")
-        and hasattr(fn, "get_compiler_config"))
-        or hasattr(fn, "_lc_cd")
+    if (hasattr(fn, "_torchdynamo_orig_callable") and hasattr(fn, "get_compiler_config")) or hasattr(
+        fn, "_lc_cd"
     ):
         raise UsageError("fn is compiled already: pass the original, and name the compiler in executors=")
 
@@ -187,4 +185,4 @@ def _notes(reference: Reference) -> Iterator[str]:
         yield "The function makes no random draws." + " The module is in eval mode." * is_eval
     for draw in found:
         if draw.op == "unknown":
-            yield f"The {draw.generator} generator moved with no draw to account for it (listed as draw {draw.index})."
+            yield f"The {draw.generator} generator moved with no draw to account for it (draw {draw.index})."

@@ -47,7 +47,9 @@ def thunder_symbol_made_portable() -> Iterator[None]:
             return uniform_like(a, *args, **kwargs)
         return original.__call__(self, a, *args, **kwargs)
 
-    object.__setattr__(symbol, "__class__", type(original.__name__, (original,), {"__call__": call, "__slots__": ()}))
+    object.__setattr__(
+        symbol, "__class__", type(original.__name__, (original,), {"__call__": call, "__slots__": ()})
+    )
     try:
         yield
     finally:

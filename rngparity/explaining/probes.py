@@ -119,7 +119,10 @@ def kind_of(recorded: RecordedKernel) -> Kind | None:
 
     def text(position: int | str, value: Any) -> str:
         if isinstance(value, Tensor) and position == 0 and applies:
-            return f"({'-' * ('rrelu' in name)}x * 1).to(dtype)" + f".view({SIDE}, {SIDE}{', 1' * channels})" * bool(channels)
+            return (
+                f"({'-' * ('rrelu' in name)}x * 1).to(dtype)"
+                + f".view({SIDE}, {SIDE}{', 1' * channels})" * bool(channels)
+            )
         if isinstance(value, Tensor) and position == 0 and not reads_self:
             return "torch.empty_like(x, dtype=dtype)" if name_of(function).endswith("_") else "x.to(dtype)"
         if isinstance(value, Tensor) and name in ("multinomial", "_sample_dirichlet"):

@@ -39,7 +39,7 @@ def _relaid(order: Callable[[int], Sequence[int]]) -> Form:
 def _from_units(recorded: RecordedKernel, units: Tensor) -> Tensor | None:
     call = recorded.kernel
     if call.kernel.family == "mask":
-        return units.to(call.device) < call.keep_probability
+        return units.to(call.device).lt(call.keep_probability)
     if call.kernel.family == "uniform" and call.kernel.support:
         low, high = call.kernel.support(call.arguments)
         return low + (high - low) * units

@@ -11,7 +11,8 @@ from rngparity.tracing.kernels import tensors_in
 
 _ROUNDING_PARTS = (
     "mm", "mv", "dot", "matmul", "linear", "conv", "norm", "softmax", "attention", "avg_pool", "upsample",
-    "rnn", "loss", "sum", "mean", "var", "std", "prod", "fft", "linalg", "gelu", "silu", "glu", "_add", "dist",
+    "rnn", "loss", "sum", "mean", "var", "std", "prod", "fft", "linalg", "gelu", "silu", "glu", "_add",
+    "dist",
 )  # fmt: skip
 _EXACT = frozenset(
     {

@@ -26,6 +26,7 @@ from rngparity.reporting.wording import describe
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
+from rngparity.tracing.draw import Draw
 from rngparity.tracing.kernels import Interceptor, KernelDraw
 
 WITH_GRAD = Variant(Grad.ON)
@@ -100,7 +101,7 @@ def _redrawn(trial: Trial, seed: int) -> Explanation:
     recomputed = reference.replay(seed, PLAIN, recording, {})[1].recomputed
     live = [draw for draw in recording.draws if draw.index in recording.live() or not draw.is_torchs]
 
-    fates = {}
+    fates: dict[Draw, bool] = {}
     for shape, count in in_backward.items():
         alike = [draw for draw in live if draw.shape == shape]
         checkpointed = [draw for draw in alike if draw.index in recomputed]

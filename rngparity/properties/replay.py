@@ -52,7 +52,9 @@ def _same(
     if comparison.verdict is Verdict.UNDECIDED:
         tally.doubts(f"two calls with one seed differ slightly: {comparison.details[0]}")
     elif comparison.verdict is Verdict.DIFFERENT:
-        tally.fails(f"{headline} ({variant})", _explain(trial, variant, call, first, second), comparison.details, seed)
+        tally.fails(
+            f"{headline} ({variant})", _explain(trial, variant, call, first, second), comparison.details, seed
+        )
     elif ends:
         details = [f"the {name} generator ends elsewhere, so the next draws differ" for name in ends]
         tally.fails(f"{headline} ({variant})", _explain(trial, variant, call, first, second), details, seed)

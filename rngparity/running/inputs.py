@@ -44,7 +44,7 @@ def _as_tuple(args: Any, rule: str) -> tuple[Any, ...]:
         return (args,)
     if isinstance(args, tuple):
         return tuple(args)
-    hints = {
+    hints: dict[type, str] = {
         list: "write tuple(args) for several arguments, or (args,) for one list",
         dict: "pass keyword arguments as kwargs=",
     }

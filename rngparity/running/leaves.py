@@ -58,7 +58,7 @@ def outputs_of(result: Any) -> dict[str, Any]:
 def frozen(value: Any) -> Tensor:
     """A dense CPU copy that nothing else can write to."""
     if isinstance(value, Tensor):
-        dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()  # type: ignore[attr-defined]
+        dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()
         return dense.detach().to("cpu", copy=True)
     array = np.array(value)
     if array.dtype.kind in "biufc":

@@ -142,9 +142,9 @@ class Reference:
             if first_mode_only and self.modes:
                 break
         if not self.modes:
-            error = errors[Grad.OFF]
-            raise ProgramError(f"the function fails in eager PyTorch: {describe(error)}") from error
-        self.refusals = {grad: describe(error) for grad, error in errors.items() if grad not in self.modes}
+            cause = errors[Grad.OFF]
+            raise ProgramError(f"the function fails in eager PyTorch: {describe(cause)}") from cause
+        self.refusals = {grad: describe(why) for grad, why in errors.items() if grad not in self.modes}
         self._recordings = {key: found for key, found in self._recordings.items() if key[0] in self.modes}
 
     def _explore(self, grad: Grad) -> None:

@@ -68,7 +68,8 @@ class Surroundings:
     def notice_references(self, fn: Any, inputs: Any) -> None:
         """Save what can be found without running anything. NumPy's generators are found no other way."""
         roots = [fn, getattr(fn, "__self__", None), getattr(fn, "args", ()), getattr(fn, "keywords", ())]
-        if inspect.isfunction(fn) or inspect.ismethod(fn):
+        fn = getattr(fn, "__func__", fn)
+        if inspect.isfunction(fn):
             roots += [fn.__defaults__, *(fn.__globals__.get(name) for name in fn.__code__.co_names)]
             roots += [cell.cell_contents for cell in fn.__closure__ or () if cell != type(cell)()]
         for root in roots:
@@ -144,7 +145,7 @@ class Surroundings:
             for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
                 taken = name in self._names.values()
                 self._names.setdefault(id(tensor), f"{name} ({len(self._names)})" if taken else name)
-            held = [*owner.parameters(recurse=False), *owner.buffers(recurse=False), *owner.children()]
+            held: list[Any] = [*owner.parameters(recurse=False), *owner.buffers(recurse=False), *owner.children()]
         else:
             held = tensors_in([owner.param_groups, list(owner.state.values())])
         for thing in (*held, *vars(owner).values()):

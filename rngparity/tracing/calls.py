@@ -88,6 +88,11 @@ def is_harness(file: str) -> bool:
     return file.startswith((*_HARNESS, _RUNNER))
 
 
+def is_bookkeeping(frame: FrameType) -> bool:
+    """The recorder and the simulated device set generators too, which is not the program's doing."""
+    return frame.f_code.co_filename.startswith((str(_PACKAGE / "tracing"), str(_PACKAGE / "simulator")))
+
+
 def current_place() -> Place:
     everything = list(_frames())
     frames = [f for f in everything if not is_harness(f.f_code.co_filename)]

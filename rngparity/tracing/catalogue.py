@@ -159,7 +159,7 @@ def _dropout_mask(result: Tensor, given: Given) -> Tensor:
 def _alpha_dropout_mask(result: Tensor, given: Given) -> Tensor:
     p, saturation = given(1, "p", default=0.5), 1.7580993408473766  # SELU's limit at minus infinity
     dropped = saturation * (p - 1) / math.sqrt((saturation**2 * p + 1) * (1 - p))
-    return ((result.double() - dropped).abs() > 8 * torch.finfo(result.dtype).eps).double()
+    return result.double().sub(dropped).abs().gt(8 * torch.finfo(result.dtype).eps).double()
 
 
 def _rrelu_slopes(result: Tensor, given: Given) -> Tensor:

@@ -110,7 +110,7 @@ class KernelCall:
     def keep_probability(self) -> Any:
         """For a mask, the chance of a one."""
         arguments = self.arguments
-        p = arguments.get("p", arguments.get("self"))
+        p: Any = arguments.get("p", arguments.get("self"))
         return 1 - p if self.name == "native_dropout" else p
 
 
@@ -152,7 +152,7 @@ class Interceptor(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or else torch.compile would run the function eagerly, now and afterwards
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = KernelCall(op, args, kwargs or {})
         if not _may_draw(op):

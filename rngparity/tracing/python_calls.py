@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from rngparity.generators import NUMPY_GLOBAL
+from rngparity.tracing.calls import is_bookkeeping
 
 _NUMPY_BOOKKEEPING = {"seed", "get_state", "set_state"}
 _NUMPY_FUNCTIONS = [
@@ -54,7 +55,7 @@ def listening(listener: Listener) -> Iterator[None]:
                 listener.uses(frame.f_locals.get("self"))
         elif event == "c_call":
             owner = getattr(argument, "__self__", None)
-            if not isinstance(owner, random.Random | torch.Generator):
+            if not isinstance(owner, random.Random | torch.Generator) or is_bookkeeping(frame):
                 return
             if argument.__name__ in ("random", "getrandbits"):
                 listener.uses(owner)
@@ -77,8 +78,8 @@ def listening(listener: Listener) -> Iterator[None]:
         return spy
 
     with ExitStack() as stack:
-        spies = {name: spy_on(name, getattr(np.random, name)) for name in _NUMPY_FUNCTIONS}
-        stack.enter_context(patch.multiple(np.random, **spies))
+        for name in _NUMPY_FUNCTIONS:
+            stack.enter_context(patch.object(np.random, name, spy_on(name, getattr(np.random, name))))
         stack.callback(sys.setprofile, sys.getprofile())
         sys.setprofile(profile)
         yield

@@ -84,7 +84,6 @@ class Recorder:
         self._paths: dict[int, dict[int, str]] = {}
         self._accounted: list[object] = []
         self._expected: bytes | None = None  # the CPU generator's state, unless the program has just set it
-        self._in_harness = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -111,8 +110,6 @@ class Recorder:
         return self.recording
 
     def _on_reseed(self, generator: object) -> None:
-        if self._in_harness:
-            return
         self._accounted.append(generator)
         self.recording.reseeded.add(generator_name(generator))
         if same_generator(generator, torch.default_generator):
@@ -141,13 +138,12 @@ class Recorder:
         self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])
 
     def _show_as_it_was(self, generator: torch.Generator, before: bytes) -> None:
-        after, self._in_harness = generator.get_state(), True
+        after = generator.get_state()
         try:
             generator.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
             self._on_use(generator)
         finally:
             generator.set_state(after)
-            self._in_harness = False
 
     def _notice_jump(self, state: bytes) -> None:
         if self._expected is not None and state != self._expected:

@@ -118,7 +118,8 @@ class _Expose(Transform):  # type: ignore[misc]
         longer.bound_symbols = epilogue.bound_symbols[:-1]
         with tracectx(longer):
             extras = tuple(
-                TensorProxy(f"exposed{i}", shape=(), device=devices.cpu, dtype=dtypes.float32) for i in range(count)
+                TensorProxy(f"exposed{i}", shape=(), device=devices.cpu, dtype=dtypes.float32)
+                for i in range(count)
             )
             longer.args = (*epilogue.args, *extras)
             longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
