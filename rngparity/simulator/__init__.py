@@ -15,6 +15,7 @@ __all__ = [
     "UnmodelledDrawWarning",
     "install",
     "is_installed",
+    "seconds_in_kernels",
     "take_unmodelled_draws",
     "unavailable_reason",
 ]
@@ -56,6 +57,13 @@ def install(devices: int = 1) -> None:
 def is_installed() -> bool:
     """Whether this process's CUDA devices are simulated."""
     return _installed
+
+
+def seconds_in_kernels() -> float:
+    """The CPU time that this process has spent on decoding and interpreting PTX."""
+    from rngparity.simulator import runtime
+
+    return runtime.seconds_in_kernels
 
 
 def take_unmodelled_draws() -> list[str]:

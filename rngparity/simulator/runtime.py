@@ -1,15 +1,22 @@
-"""Load the stand-in CUDA runtime, and pass its kernel launches to the PTX interpreter."""
+"""Load the stand-in CUDA runtime, pass its compilations to NVRTC and its launches to the PTX interpreter."""
 
 import ctypes
 import functools
+import time
 from typing import Any
 
-from rngparity.simulator import toolchain
+from rngparity.simulator import nvrtc, toolchain
 from rngparity.simulator.ptx.kernel import Kernel
 
 _LaunchHandler = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p
 )
+_CompileHandler = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.POINTER(ctypes.c_char_p)
+)
+_COMPILATION_FAILED = 6
+
+seconds_in_kernels = 0.0
 
 
 def load(device_name: str, devices: int) -> None:
@@ -17,6 +24,7 @@ def load(device_name: str, devices: int) -> None:
     _library().simulator_configure(device_name.encode(), devices, _launch_handler)
     flags = ["-Wl,-soname,libcuda.so,--no-as-needed", _library()._name]
     ctypes.CDLL(str(toolchain.build("driver_alias.c", flags)))
+    _compiler().simulator_on_compile(_compile_handler)
 
 
 @functools.cache
@@ -26,18 +34,37 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(str(toolchain.build("runtime.c", flags)), mode=ctypes.RTLD_GLOBAL)
 
 
+@functools.cache
+def _compiler() -> ctypes.CDLL:
+    return ctypes.CDLL(str(toolchain.build("compiler.c")), mode=ctypes.RTLD_GLOBAL)
+
+
+def _compile(program: int, source: bytes, count: int, options: Any) -> int:
+    try:
+        built = nvrtc.build(source.decode(), [option.decode() for option in options[:count]])
+    except BaseException as error:  # ctypes would print it and return an arbitrary status
+        built = nvrtc.Build(_COMPILATION_FAILED, b"", f"{type(error).__name__}: {error}".encode())
+    _compiler().simulator_compiled(ctypes.c_void_p(program), built.ptx, built.log)
+    return built.status
+
+
 @functools.lru_cache(maxsize=256)
 def _kernel(ptx: bytes) -> Kernel:
     return Kernel(ptx.decode())
 
 
 def _launch(ptx: bytes, shape: Any, arguments: int) -> int:
+    global seconds_in_kernels
+    start = time.thread_time()
     try:
         _kernel(ptx).launch(shape[0:3], shape[3:6], arguments, shared_bytes=shape[6])
     except BaseException as error:  # ctypes would print it and return an arbitrary status
         _library().simulator_explain_failure(f"{type(error).__name__}: {error}".encode())
         return 1
+    finally:
+        seconds_in_kernels += time.thread_time() - start
     return 0
 
 
-_launch_handler = _LaunchHandler(_launch)  # the runtime keeps only its address
+# The C keeps only their addresses.
+_launch_handler, _compile_handler = _LaunchHandler(_launch), _CompileHandler(_compile)

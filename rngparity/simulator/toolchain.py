@@ -60,7 +60,7 @@ def build(source: str, flags: Sequence[str] = ()) -> Path:
     key = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
     for path in [SOURCES / source, *sorted(SOURCES.glob("*.h"))]:
         key.update(path.read_bytes())
-    library = _cache_directory() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
+    library = cache_directory() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
     if not library.exists():
         try:
             _compile(command, library)
@@ -86,7 +86,7 @@ def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CC", "")) or ["cc"]
 
 
-def _cache_directory() -> Path:
+def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rngparity", "simulator")
 
 
