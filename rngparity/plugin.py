@@ -1,22 +1,57 @@
 """The pytest plugin. Every pytest run on the machine loads it, so it must not import torch."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from rngparity.options import Options, add_options
+from rngparity.suite.session import SuiteSession
+
 if TYPE_CHECKING:
+    from rngparity.existing_tests.spying import Spy
     from rngparity.generators import Guard
+
+_SPY = pytest.StashKey["Spy"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("rngparity").addoption(
-        "--rngparity-seed",
-        type=int,
-        default=0,
-        metavar="SEED",
-        help="the seed of the rng_guard fixture (default: 0)",
-    )
+    add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import code that is decorated with `torch.compile`."""
+    if getattr(early_config.known_args_namespace, "rngparity_watch", False):
+        _spy(early_config)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    options = Options.of(config)
+    config.pluginmanager.register(SuiteSession(config), "rngparity-suite")
+    if options.guard:
+        from rngparity.existing_tests.guarding import Guarding
+
+        config.pluginmanager.register(Guarding(config, options.seed), "rngparity-guard")
+    if options.watch:
+        from rngparity.existing_tests.watching import Watching
+
+        config.pluginmanager.register(Watching(config, _spy(config), options.seed), "rngparity-watch")
+
+
+def _spy(config: pytest.Config) -> "Spy":
+    from rngparity.existing_tests.spying import Spy
+
+    if _SPY not in config.stash:
+        config.stash[_SPY] = Spy()
+        config.add_cleanup(config.stash[_SPY].remove)
+    return config.stash[_SPY]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    """xdist is starting a worker."""
+    node.workerinput["rngparity_seed"] = Options.of(node.config).seed
 
 
 @pytest.fixture
@@ -24,5 +59,5 @@ def rng_guard(pytestconfig: pytest.Config) -> Iterator["Guard"]:
     """An entered `rngparity.guard()`: the test starts from --rngparity-seed and leaves no trace."""
     from rngparity.generators import guard
 
-    with guard(pytestconfig.getoption("rngparity_seed")) as entered:
+    with guard(Options.of(pytestconfig).seed) as entered:
         yield entered

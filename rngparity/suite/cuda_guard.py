@@ -24,11 +24,12 @@ _SECONDS_PER_CHECK = 120
 _CHECKS: dict[str, Callable[[], None]] = {}
 
 
-def run_cuda_guard_checks() -> dict[str, str | None]:
-    """Each check's name, and why it failed or None. The device is simulated if the caller's is."""
+def run_cuda_guard_checks(simulated_devices: int = 0) -> dict[str, str | None]:
+    """Each check's name, and why it failed or None. By default the devices are like the caller's."""
     lines = ["import sys", f"sys.path[:] = {list(map(str, sys.path))!r}"]
-    if simulator.is_installed():
-        lines += ["from rngparity import simulator", f"simulator.install({torch.cuda.device_count()})"]
+    if simulated_devices or simulator.is_installed():
+        devices = simulated_devices or torch.cuda.device_count()
+        lines += ["from rngparity import simulator", f"simulator.install({devices})"]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "results.json")
         script = "\n".join(

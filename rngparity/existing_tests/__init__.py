@@ -1,0 +1,1 @@
+"""`--rngparity-guard` and `--rngparity-watch`: what the plugin offers a test suite that stays unchanged."""

@@ -1,0 +1,225 @@
+"""The fixed programs: one for each kind of fault, and controls that have none."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rngparity.portable import uniform_like
+from rngparity.programs import Program, Step
+from rngparity.properties import PROPERTIES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+BOTH_PINS = ("eager", "philox")
+
+
+def ramp(low: float = 1, high: float = 2, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.linspace(low, high, 8 * 12).reshape(8, 12).to(dtype).clone()
+
+
+@dataclass(frozen=True)
+class Case:
+    """A program with all that it takes to check it.
+
+    Attributes:
+        args: As `check` takes them. It leaves them as they are.
+        asks: The properties that its kind of fault breaks. The default run checks no others.
+        pins: The kinds of pinned streams that must make it right. None mends a fault outside torch's draws.
+        functorch: Settings of `torch._functorch.config` to compile it under.
+    """
+
+    name: str
+    fn: Callable[..., Any]
+    args: Any
+    asks: tuple[str, ...]
+    pins: tuple[str, ...] = BOTH_PINS
+    functorch: Mapping[str, Any] = field(default_factory=dict)
+
+
+FIXED: dict[str, Case] = {}
+
+
+def fixed(*asks: str, args: Any = None, **details: Any) -> Callable[[Function], Function]:
+    def add(fn: Function) -> Function:
+        FIXED[fn.__name__] = Case(fn.__name__, fn, ramp() if args is None else args, asks, **details)
+        return fn
+
+    return add
+
+
+# It is asked everything, so that every cell of the table is filled.
+
+
+@fixed(*PROPERTIES)
+def two_draws(x: Tensor) -> Tensor:
+    return x * torch.rand_like(x) + torch.rand_like(x)
+
+
+# Controls: with one draw, there is nothing to drop, merge or reorder.
+
+
+@fixed("outputs")
+def control_shared_draw(x: Tensor) -> tuple[Tensor, Tensor]:
+    noise = torch.rand_like(x)
+    return x + noise, x * noise
+
+
+@fixed("distribution")
+def control_integers(x: Tensor) -> Tensor:
+    return x + torch.randint(-2, 3, x.shape)
+
+
+# Reordered: the program of lightning-thunder#371 in its three spellings, and two masks that can swap.
+
+
+@fixed("requires_grad")
+def scaled_noise(a: Tensor) -> Tensor:
+    b, c, d = (uniform_like(a, device=a.device, dtype=a.dtype) for _ in range(3))
+    return (a * b + c) * d
+
+
+@fixed("requires_grad")
+def scaled_noise_rand_like(a: Tensor) -> Tensor:
+    b, c, d = (torch.rand_like(a) for _ in range(3))
+    return (a * b + c) * d
+
+
+@fixed("requires_grad", "eager")
+def scaled_noise_swapped(a: Tensor) -> Tensor:
+    b, c, d = (uniform_like(a, device=a.device, dtype=a.dtype) for _ in range(3))
+    return d * (a * b + c)
+
+
+@fixed("requires_grad", "eager")
+def two_dropouts(x: Tensor) -> Tensor:
+    first, second = F.dropout(x, 0.25), F.dropout(x + 1, 0.5)
+    return second * (first + 1)
+
+
+# Dropped.
+
+
+@fixed("eager")
+def unused_draw(x: Tensor) -> Tensor:
+    torch.rand_like(x)
+    return x * torch.rand_like(x)
+
+
+@fixed("eager")
+def unused_last_draw(x: Tensor) -> Tensor:
+    """The output is right either way. Only the caller's next draw shows it."""
+    result = x * torch.rand_like(x)
+    torch.rand_like(x)
+    return result
+
+
+@fixed("outputs")
+def three_draws(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.rand_like(x), torch.rand_like(x), torch.rand_like(x)
+
+
+# Cut differently. No kernel holds both sums. As a `Program`, it runs as a raw fusion too.
+
+_TWO_REDUCTIONS = Program(
+    inputs=((8, 16),),
+    steps=(
+        Step("uniform", (0,)),
+        Step("mul", (0, 1)),
+        Step("inner_sum", (2,)),
+        Step("uniform", (0,)),
+        Step("mul", (0, 4)),
+        Step("outer_sum", (5,)),
+    ),
+    outputs=(3, 6),
+)
+FIXED["two_reductions"] = Case(
+    "two_reductions", _TWO_REDUCTIONS.fn, _TWO_REDUCTIONS.args, ("outputs", "segmentation")
+)
+
+# Merged.
+
+
+@fixed("independence")
+def twin_normals(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x + torch.randn_like(x), x + torch.randn_like(x)
+
+
+# Redrawn in the backward pass.
+
+
+def _transposed_dropout(x: Tensor) -> Tensor:
+    return F.dropout(x.transpose(0, 1).contiguous(), 0.5).transpose(0, 1) * 3
+
+
+@fixed("backward")
+def checkpointed_dropout(x: Tensor) -> Any:
+    return checkpoint(_transposed_dropout, x, use_reentrant=False)
+
+
+@fixed("backward", functorch={"activation_memory_budget": 0.0})
+def dropout_with_no_memory_budget(x: Tensor) -> Tensor:
+    return F.dropout(x * 3, 0.5)
+
+
+# Another layout, or another algorithm.
+
+
+@fixed("eager", args=ramp().t())
+def transposed_noise(x: Tensor) -> Tensor:
+    return x + torch.randn_like(x)
+
+
+@fixed("eager", args=ramp(0.1, 0.9, torch.float64))
+def coin_flips(p: Tensor) -> Tensor:
+    return torch.bernoulli(p)
+
+
+# Out of range, or too coarse.
+
+
+@fixed("distribution", args=ramp(dtype=torch.bfloat16))
+def bfloat16_noise(x: Tensor) -> Tensor:
+    return torch.rand_like(x)
+
+
+@fixed("distribution", args=ramp(dtype=torch.float64))
+def float64_noise(x: Tensor) -> Tensor:
+    return torch.rand_like(x)
+
+
+@fixed("distribution")
+def gumbel_noise(x: Tensor) -> Tensor:
+    return -torch.empty_like(x).exponential_().log()
+
+
+# Frozen, or taken from the wrong generator.
+
+
+@fixed("fresh", pins=())
+def python_scalar(x: Tensor) -> Tensor:
+    return x * random.random()
+
+
+@fixed("eager", pins=())
+def numpy_noise(x: Tensor) -> Tensor:
+    return x + torch.from_numpy(np.random.rand(8, 12)).to(x)
+
+
+@fixed("replay", args=lambda call: (torch.ones(5 + call),))
+def bound_from_shape(x: Tensor) -> Tensor:
+    """The second size causes a recompile, whose code then serves the first size too."""
+    return x.sum() + torch.randint(0, x.shape[0], (64,))
+
+
+# A crash.
+
+
+@fixed("replay", pins=("eager",))
+def shuffled_rows(x: Tensor) -> Tensor:
+    return x[torch.randperm(x.shape[0])]

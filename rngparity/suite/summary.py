@@ -1,0 +1,71 @@
+"""The table that closes a run of the suite."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from rngparity import simulator
+from rngparity.properties import PROPERTIES
+from rngparity.reporting.text import table
+from rngparity.reporting.wording import count
+from rngparity.suite.known_faults import known_faults
+from rngparity.suite.results import Result, Verdict
+from rngparity.suite.versions import installed_versions
+
+_WORST_FIRST: dict[Verdict, str] = {"fail": "FAIL", "known": "known", "pass": "pass", "undecided": "?"}
+_LEGEND = (
+    "Each cell counts programs. FAIL: a new fault. known: a known fault. ?: inconclusive. "
+    "-: it does not apply. Empty: not asked."
+)
+
+
+def summary(results: Sequence[Result], order: Sequence[str], seed: int) -> Iterator[str]:
+    """`order` is that of the rows, since under xdist results arrive in any."""
+    names = dict.fromkeys([*order, *sorted(result.row for result in results if result.row)])
+    rows = {name: [r for r in results if r.row == name and r.verdicts] for name in names}
+    rows = {name: found for name, found in rows.items() if found}
+    if rows:
+        yield from table([["", *PROPERTIES], *(_line(name, found) for name, found in rows.items())])
+        yield from ("", _LEGEND)
+    yield from _devices(rows)
+    for name, found in rows.items():
+        if segmented := [result for result in found if result.segments and "segmentation" in result.verdicts]:
+            recut = sum(result.was_cut_differently for result in segmented)
+            yield f"{name}: {recut} of {count(len(segmented), 'program')} cut differently between variants"
+    yield from (result.note for result in results if result.note)
+    yield from (f"not run: {result.row}: {result.unavailable}" for result in results if result.unavailable)
+    for name, found in rows.items():
+        for fault in sorted({fault for result in found for fault in result.missed}):
+            yield f"{name}: the known fault {fault} did not show"
+    yield from _versions(seed)
+
+
+def _line(name: str, results: Sequence[Result]) -> list[str]:
+    cells = [_cell([r.verdicts[each] for r in results if each in r.verdicts]) for each in PROPERTIES]
+    return [name + " *" * any(result.device == simulator.DEVICE_NAME for result in results), *cells]
+
+
+def _cell(verdicts: Sequence[Verdict]) -> str:
+    counts = Counter[Verdict](verdict for verdict in verdicts if verdict != "skipped")
+    for verdict, word in _WORST_FIRST.items():
+        if counts[verdict]:
+            return f"{word} {counts[verdict]}/{counts.total()}"
+    return "-" if verdicts else ""
+
+
+def _devices(rows: dict[str, list[Result]]) -> Iterator[str]:
+    for device in sorted({result.device for found in rows.values() for result in found if result.device}):
+        if device == simulator.DEVICE_NAME:
+            yield f"* on the {device}: the real nvFuser, with its kernels run on the CPU. No GPU was used."
+        else:
+            there = [name for name, found in rows.items() if any(r.device == device for r in found)]
+            yield f"on the {device}: {', '.join(there)}"
+
+
+def _versions(seed: int) -> Iterator[str]:
+    installed, known = installed_versions(), known_faults()
+    yield ", ".join([*(f"{package} {version}" for package, version in installed.items()), f"seed {seed}"])
+    for package in known.untested(installed):
+        yield (
+            f"{package} {installed[package]} is newer than any tested, "
+            f"so the faults known in {known.newest_tested[package]} are expected"
+        )

@@ -1,0 +1,111 @@
+"""What `pytest rngparity` asks of the executors: fixed programs, generated ones, and nvFuser's cuts."""
+
+import shlex
+from collections.abc import Iterable
+
+import pytest
+
+from rngparity.options import Options
+from rngparity.properties import PROPERTIES
+from rngparity.suite.fixed import FIXED, Case
+from rngparity.suite.generated import generated
+from rngparity.suite.judging import Judgement, examine, judge
+from rngparity.suite.known_faults import CRASHED, UNDECIDED, Problem, known_faults
+from rngparity.suite.results import Result
+from rngparity.suite.rows import Row, select_rows
+from rngparity.suite.versions import installed_versions
+
+# A project's `filterwarnings = error` would turn the compilers' own warnings into crashes.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+_JUDGED = pytest.StashKey[dict[tuple[str, object], Judgement]]()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    options = Options.of(metafunc.config)
+    rows = select_rows(options.executors)
+    available = [row for row in rows if row.unavailable_reason() is None]
+    tests: dict[str, tuple[object, ...]]
+    if metafunc.function is test_fixed:
+        tests = {f"{r.name}-{c.name}": (r, c) for r in available for c in r.cases(options.everything)}
+    elif metafunc.function is test_generated:
+        tests = {f"{row.name}-{n}": (row, n) for row in available for n in _examples(row, options)}
+    elif metafunc.function is test_cut_differently:
+        tests = {row.name: (row,) for row in available if row.executor().traits.segments}
+    else:
+        tests = {row.name: (row,) for row in rows if row not in available}
+    names = [name for name in ("row", "case", "number") if name in metafunc.fixturenames]
+    metafunc.parametrize(names, list(tests.values()), ids=list(tests))
+
+
+def _examples(row: Row, options: Options) -> range:
+    return range(row.examples if options.examples is None else options.examples)
+
+
+def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
+    Result(row.name, unavailable=row.unavailable_reason()).attach_to(request.node)
+    pytest.skip(f"{row.name}: {row.unavailable_reason()}")
+
+
+def test_fixed(row: Row, case: Case, request: pytest.FixtureRequest) -> None:
+    _conclude(request, row, case, _judged(request.config, row, case))
+
+
+def test_generated(row: Row, number: int, request: pytest.FixtureRequest) -> None:
+    case = generated(Options.of(request.config).seed, number)
+    _conclude(request, row, case, _judged(request.config, row, case))
+
+
+def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
+    """Unless nvFuser really cut some program in two ways, `segmentation` has been put to no test."""
+    options = Options.of(request.config)
+    cases = [FIXED["two_reductions"], *(generated(options.seed, n) for n in _examples(row, options))]
+    if not any(_judged(request.config, row, case).result.was_cut_differently for case in cases):
+        segments = [str(_judged(request.config, row, case).result.segments) for case in cases]
+        _fail(request, row, [f"{row.name}: no program was cut differently between its variants", *segments])
+
+
+def _judged(config: pytest.Config, row: Row, case: Case) -> Judgement:
+    judged, options = config.stash.setdefault(_JUDGED, {}), Options.of(config)
+    if (row.name, case.fn) not in judged:
+        report = examine(row, case, list(PROPERTIES) if options.everything else case.asks, options.seed)
+        faults = known_faults().present_in(installed_versions())
+        judged[row.name, case.fn] = judge(row, case.name, report, faults)
+    return judged[row.name, case.fn]
+
+
+def _conclude(request: pytest.FixtureRequest, row: Row, case: Case, judgement: Judgement) -> None:
+    judgement.result.attach_to(request.node)
+    source = [case.fn.program.source()] if hasattr(case.fn, "program") else []
+    if judgement.new:
+        _fail(request, row, [f"{row.name} has a new fault", *_described(judgement.new), *source])
+    if judgement.known:
+        faults = {f.name: f"{f.name}: {f.summary} {f.report or ''}".strip() for _, f in judgement.known}
+        if Options.of(request.config).strict:
+            problems = _described(problem for problem, _ in judgement.known)
+            _fail(request, row, [f"{row.name} has a known fault", *faults.values(), *problems, *source])
+        pytest.xfail("; ".join(faults.values()))
+    if judgement.undecided:
+        pytest.skip(f"{row.name}: " + "; ".join(_described(judgement.undecided)))
+    if "pass" not in judgement.result.verdicts.values():
+        pytest.skip(f"{row.name}: none of {', '.join(judgement.result.verdicts)} applies")
+
+
+def _described(problems: Iterable[Problem]) -> list[str]:
+    """One crash spoils many properties, and is told once."""
+    properties: dict[tuple[str, str], list[str]] = {}
+    for problem in problems:
+        properties.setdefault((problem.cause, problem.message), []).append(problem.property)
+    statuses = {CRASHED: "error", UNDECIDED: "inconclusive"}
+    return [
+        f"{', '.join(names)} ({statuses.get(cause, 'fail')}): {message}"
+        for (cause, message), names in properties.items()
+    ]
+
+
+def _fail(request: pytest.FixtureRequest, row: Row, paragraphs: list[str]) -> None:
+    # A node id would hold the path of the installed package, so the test is named with -k.
+    options = Options.of(request.config)
+    command = ["pytest", "rngparity", f"--rngparity-executors={row.name}", *options.repeating()]
+    repeat = f"To repeat: {shlex.join([*command, '-k', request.node.name])}"
+    pytest.fail("\n\n".join([*paragraphs, repeat]), pytrace=False)
