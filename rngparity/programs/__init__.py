@@ -1,5 +1,7 @@
 """Generated programs: their form, their ops and their lowerings."""
 
-from rngparity.programs.form import Program, Step
+from rngparity.programs.form import Program
+from rngparity.programs.inputs import Input
+from rngparity.programs.steps import Step
 
-__all__ = ["Program", "Step"]
+__all__ = ["Input", "Program", "Step"]

@@ -1,8 +1,5 @@
-"""A straight-line program on float32 tensors, and its lowering to a Python function."""
+"""A typed straight-line program. One that can be constructed runs, in every grad mode that it asks for."""
 
-import hashlib
-import linecache
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,86 +8,157 @@ from typing import Any
 import torch
 
 from rngparity.errors import UsageError
+from rngparity.programs import function
+from rngparity.programs.inputs import Input, example_inputs
 from rngparity.programs.ops import OPS, Shape
+from rngparity.programs.steps import Step, TensorType, brief_repr, result_type
 
 
-@dataclass(frozen=True)
-class Step:
-    """One op of `OPS`, applied to earlier values."""
-
-    op: str
-    arguments: tuple[int, ...]
-    parameter: float | None = None
-
-    @property
-    def operands(self) -> tuple[int, ...]:
-        """The arguments whose numbers it reads: `rand_like(a)` reads none."""
-        return () if OPS[self.op].role == "noise" else self.arguments
-
-    def expression(self, names: Sequence[str]) -> str:
-        """Python source, given a name for each argument."""
-        return OPS[self.op].source.format(*names, p=self.parameter)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False)
 class Program:
-    """Values are numbered from 0: first the inputs, then the result of each step."""
+    """Values are numbered from 0: first the inputs, then the result of each step.
 
-    inputs: tuple[Shape, ...]
+    Attributes:
+        inputs: A bare shape stands for a contiguous float32 `Input`.
+        cuts: The values after which the raw fusion is forced to begin a new segment.
+    """
+
+    inputs: tuple[Input, ...]
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    cuts: tuple[int, ...] = ()
 
-    def __post_init__(self) -> None:
-        values = range(len(self.shapes))
+    __repr__ = brief_repr
+
+    def __init__(
+        self,
+        inputs: Iterable[Input | Shape],
+        steps: Iterable[Step],
+        outputs: Iterable[int],
+        cuts: Iterable[int] = (),
+    ) -> None:
+        typed = tuple(given if isinstance(given, Input) else Input(tuple(given)) for given in inputs)
+        vars(self).update(inputs=typed, steps=tuple(steps), outputs=tuple(outputs), cuts=tuple(cuts))
+        values = range(len(self.types))
         if not self.outputs or len(set(self.outputs).intersection(values)) != len(self.outputs):
             raise UsageError(
                 f"outputs must be one or more distinct values from 0 to {len(values) - 1}, not {self.outputs}"
             )
+        if not set(self.cuts) <= set(self.numbered_steps):
+            raise UsageError(f"cuts must be results of steps, not {self.cuts}")
+        for write in self.writes:
+            if reason := self._why_unwritable(write):
+                raise UsageError(f"{self.numbered_steps[write]} {reason}")
+        if self.requires_grad and not self.is_differentiable:
+            raise UsageError("an input requires grad, and a step writes to a value that backward needs")
 
     @cached_property
-    def shapes(self) -> tuple[Shape, ...]:
-        """The shape of each value."""
-        shapes = list(self.inputs)
-        for step in self.steps:
-            shapes.append(_result_shape(step, shapes))
-        return tuple(shapes)
-
-    @property
     def numbered_steps(self) -> dict[int, Step]:
         return dict(enumerate(self.steps, start=len(self.inputs)))
 
-    def operands(self, value: int) -> tuple[int, ...]:
-        """The values whose numbers `value` reads. Inputs and noise have none."""
-        if value not in range(len(self.shapes)):
-            raise UsageError(f"the program has values 0 to {len(self.shapes) - 1}, and no value {value}")
-        return () if value < len(self.inputs) else self.steps[value - len(self.inputs)].operands
+    @cached_property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of each value, as in eager PyTorch on the CPU."""
+        types = [given.type for given in self.inputs]
+        for step in self.steps:
+            types.append(_checked_type(step, types))
+        return tuple(types)
 
     @property
-    def draws(self) -> tuple[int, ...]:
-        """In program order, unused ones too. A dropout's value is its result, not its mask."""
-        return tuple(value for value, step in self.numbered_steps.items() if OPS[step.op].is_draw)
-
-    @property
-    def live_draws(self) -> tuple[int, ...]:
-        """The draws on which an output depends."""
-        return tuple(value for value in self.draws if value in self._live)
-
-    @property
-    def intermediates(self) -> tuple[int, ...]:
-        """The values on which an output depends, other than inputs, draws and outputs."""
-        return tuple(sorted(self._live.intersection(self.numbered_steps) - {*self.draws, *self.outputs}))
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(each.shape for each in self.types)
 
     @cached_property
-    def _live(self) -> frozenset[int]:
-        live = set(self.outputs)
+    def bases(self) -> tuple[int, ...]:
+        """For each value, the first one that may share its memory."""
+        bases = list(range(len(self.inputs)))
+        for value, step in self.numbered_steps.items():
+            bases.append(bases[step.arguments[0]] if step.definition.role in ("alias", "write") else value)
+        return tuple(bases)
+
+    @cached_property
+    def writes(self) -> tuple[int, ...]:
+        return tuple(value for value, step in self.numbered_steps.items() if step.definition.role == "write")
+
+    def operands(self, value: int) -> tuple[int, ...]:
+        """The values whose numbers `value` reads, writes to them included. Inputs and noise have none."""
+        if value not in range(len(self.types)):
+            raise UsageError(f"the program has values 0 to {len(self.types) - 1}, and no value {value}")
+        direct = self.numbered_steps[value].operands if value in self.numbered_steps else ()
+        return (*direct, *(write for write in self._writes_to(direct) if write < value))
+
+    @cached_property
+    def draws(self) -> tuple[int, ...]:
+        """In program order, unused ones too. A dropout's value is its result, not its mask."""
+        return tuple(value for value, step in self.numbered_steps.items() if step.definition.is_draw)
+
+    @cached_property
+    def live(self) -> frozenset[int]:
+        """The values on which an output depends."""
+        live = {*self.outputs, *self._writes_to(self.outputs)}
         for value in reversed(self.numbered_steps):
             if value in live:
                 live.update(self.operands(value))
         return frozenset(live)
 
+    @property
+    def live_draws(self) -> tuple[int, ...]:
+        return tuple(value for value in self.draws if value in self.live)
+
+    @property
+    def intermediates(self) -> tuple[int, ...]:
+        """The live values other than inputs, draws and outputs."""
+        return tuple(sorted(self.live.intersection(self.numbered_steps) - {*self.draws, *self.outputs}))
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(given.requires_grad for given in self.inputs)
+
+    @cached_property
+    def is_differentiable(self) -> bool:
+        """No write touches memory that autograd may have kept."""
+        kept: set[int] = set()
+        for value, step in self.numbered_steps.items():
+            if step.definition.role == "write" and self.bases[value] in kept:
+                return False
+            if step.definition.saves == "arguments" or step.checkpointed:
+                kept.update(self.bases[argument] for argument in step.arguments)
+            if step.definition.saves == "result" or step.checkpointed:
+                kept.add(self.bases[value])
+        return True
+
     def returning(self, values: Iterable[int]) -> "Program":
         """The same steps, with another ordered set of outputs."""
         return replace(self, outputs=tuple(values))
+
+    def cut_after(self, values: Iterable[int]) -> "Program":
+        """The same steps, with other forced segment boundaries."""
+        return replace(self, cuts=tuple(values))
+
+    def requiring_grad(self, inputs: Iterable[int]) -> "Program":
+        """The same steps, with just these inputs requiring grad."""
+        chosen = set(inputs)
+        return replace(
+            self, inputs=tuple(replace(x, requires_grad=at in chosen) for at, x in enumerate(self.inputs))
+        )
+
+    def keeping(self, values: Iterable[int]) -> "Program":
+        """Without the other inputs and steps, to which nothing may refer."""
+        number = {old: new for new, old in enumerate(sorted(set(values)))}
+        return Program(
+            (given for value, given in enumerate(self.inputs) if value in number),
+            (
+                replace(step, arguments=tuple(number[old] for old in step.arguments))
+                for value, step in self.numbered_steps.items()
+                if value in number
+            ),
+            (number[old] for old in self.outputs),
+            (number[old] for old in self.cuts if old in number),
+        )
+
+    def name(self, value: int) -> str:
+        """As in the source."""
+        return f"{'v' if value in self.numbered_steps else 'x'}{value}"
 
     @property
     def args(self) -> tuple[torch.Tensor, ...]:
@@ -98,83 +166,58 @@ class Program:
         return example_inputs(self.inputs)
 
     def source(self) -> str:
-        names = [f"{'x' if value < len(self.inputs) else 'v'}{value}" for value in range(len(self.shapes))]
-        returned = ", ".join(names[value] for value in self.outputs)
-        # With the shapes in it, programs that differ only in shape get different file names. Dynamo would
-        # otherwise take them for one function, and make the second one's shapes dynamic.
-        body = [
-            "# " + ", ".join(f"{names[value]}: {shape}" for value, shape in enumerate(self.inputs)),
-            *(
-                f"{names[value]} = {step.expression([names[argument] for argument in step.arguments])}"
-                for value, step in self.numbered_steps.items()
-            ),
-            f"return {returned}" if len(self.outputs) > 1 else f"return ({returned},)",
-        ]
-        header = f"import torch\n\n\ndef program({', '.join(names[: len(self.inputs)])}):\n"
-        return header + "".join(f"    {line}\n" for line in body)
+        return function.module_source(self)
 
     @cached_property
     def fn(self) -> Callable[..., tuple[torch.Tensor, ...]]:
         """The function in `source()`. Its attribute `program` leads back here."""
-        source = self.source()
-        # No `__name__`: Dynamo would import that module to look up the function's globals.
-        namespace: dict[str, Any] = {}
-        exec(source, namespace)
-        function: Callable[..., tuple[torch.Tensor, ...]] = namespace["program"]
-        vars(function).update(program=self, _lines=_Lines(function, source))
-        return function
+        return function.lower(self)
+
+    def _writes_to(self, values: Sequence[int]) -> list[int]:
+        return [w for w in self.writes if any(self.bases[w] == self.bases[value] for value in values)]
+
+    def _why_unwritable(self, write: int) -> str | None:
+        step, base = self.numbered_steps[write], self.bases[write]
+        if base not in self.numbered_steps or base in self.draws:
+            return "may not write to an input or a draw"
+        if step.checkpointed:
+            return "may not write inside a checkpoint"
+        if self.bases[step.arguments[1]] == base:
+            return "may not read the memory that it writes to"
+        if any(
+            self.bases[value] == base and not self.types[other.arguments[0]].is_contiguous
+            for value, other in self.numbered_steps.items()
+            if other.op in ("flatten", "reshape")
+        ):
+            return "may not write where a reshape could be either a view or a copy"
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the cached function, which plain pickle cannot take."""
-        return Program, (self.inputs, self.steps, self.outputs)
+        return Program, (self.inputs, self.steps, self.outputs, self.cuts)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """For Hypothesis's reports: an expression that rebuilds the program, then its source."""
         printer.text(repr(self))
-        for line in self.source().splitlines()[3:]:
+        for line in function.definitions(self).splitlines():
             printer.break_()
             printer.text(f"# {line}")
         printer.break_()
 
 
-def example_inputs(shapes: Sequence[Shape]) -> tuple[torch.Tensor, ...]:
-    """Of either sign and of size 0.5 to 1.5, so that a product with one neither hides a draw nor grows."""
-    tensors = []
-    for position, shape in enumerate(shapes):
-        # Inputs of other shapes can come and go without changing this one's numbers.
-        seed = zlib.crc32(repr((shape, shapes[:position].count(shape))).encode())
-        generator = torch.Generator().manual_seed(seed)
-        centred = 2 * torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 1
-        tensors.append(centred + torch.full_like(centred, 0.5).copysign(centred))
-    return tuple(tensors)
-
-
-def _result_shape(step: Step, shapes: Sequence[Shape]) -> Shape:
+def _checked_type(step: Step, types: Sequence[TensorType]) -> TensorType:
     if step.op not in OPS:
         raise UsageError(f"unknown op {step.op!r}; the ops are {', '.join(OPS)}")
-    op = OPS[step.op]
-    if len(step.arguments) != op.arity or not all(0 <= value < len(shapes) for value in step.arguments):
-        raise UsageError(f"{step} needs {op.arity} of the earlier values, 0 to {len(shapes) - 1}")
+    op = step.definition
+    if len(step.arguments) != op.arity or not all(0 <= value < len(types) for value in step.arguments):
+        raise UsageError(f"{step} needs {op.arity} of the earlier values, 0 to {len(types) - 1}")
     if (step.parameter is None) != (None in op.parameters):
         raise UsageError(f"{step} {'needs a' if step.parameter is None else 'takes no'} parameter")
-    given = [shapes[value] for value in step.arguments]
-    shape = op.shape(*given)
-    if shape is None:
-        raise UsageError(f"{step} does not apply to the shapes {given}")
-    return shape
-
-
-class _Lines:
-    """Gives a function its file name, and shows its lines to tracebacks and compilers.
-
-    cloudpickle erases a function's file name. Kept as an attribute, this does its work again on arrival.
-    """
-
-    def __init__(self, function: Callable[..., Any], source: str) -> None:
-        self.function, self.source = function, source
-        file = f"<program {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-        linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        function.__code__ = function.__code__.replace(co_filename=file)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Lines, (self.function, self.source)
+    # The parameter becomes source text.
+    if step.parameter not in op.parameters and not type(step.parameter) is type(op.parameters[0]) is float:
+        raise UsageError(f"{step} needs a parameter like {', '.join(map(repr, op.parameters))}")
+    given = [types[value] for value in step.arguments]
+    found = result_type(step.op, step.parameter, *given)
+    if found is None:
+        raise UsageError(f"{step} does not apply to {' and '.join(f'{t.dtype} {t.shape}' for t in given)}")
+    return found
