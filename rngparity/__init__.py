@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from rngparity.errors import RngParityError as RngParityError
     from rngparity.errors import UsageError as UsageError
     from rngparity.generators import guard as guard
+    from rngparity.pinning.api import pin as pin
+    from rngparity.pinning.api import pin_backend as pin_backend
+    from rngparity.pinning.api import pin_transform as pin_transform
+    from rngparity.pinning.refusals import PinError as PinError
     from rngparity.portable import uniform_like as uniform_like
     from rngparity.reporting.findings import Finding as Finding
     from rngparity.reporting.report import Report as Report
@@ -31,6 +35,7 @@ _HOMES = {
     "ExecutorUnavailable": "errors",
     "Finding": "reporting.findings",
     "ParityError": "errors",
+    "PinError": "pinning.refusals",
     "ProgramError": "errors",
     "Report": "reporting.report",
     "RngParityError": "errors",
@@ -41,6 +46,9 @@ _HOMES = {
     "draws": "checking",
     "executor": "backends.registry",
     "guard": "generators",
+    "pin": "pinning.api",
+    "pin_backend": "pinning.api",
+    "pin_transform": "pinning.api",
     "strategies": "strategies",
     "uniform_like": "portable",
 }

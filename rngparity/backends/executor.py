@@ -24,6 +24,7 @@ class Traits:
         segments: It runs nvFuser, whose cuts are recorded.
         lowers_programs: It takes generated programs only.
         may_hang: Why this program must not be tried without a timeout.
+        pinned: The streams that it is pinned to, if any.
     """
 
     family: str | None = None
@@ -33,6 +34,7 @@ class Traits:
     lowers_programs: bool = False
     has_autograd: bool = True
     may_hang: Callable[[Recording], str | None] = lambda _: None
+    pinned: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
 """Compiling one variant under an executor, with whichever front end can expose its draws."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+
+from torch import Tensor
 
 from rngparity.backends.executor import Executor
 from rngparity.backends.nvfuser_segments import recording_segments
+from rngparity.pinning.compiling import Compiled
+from rngparity.pinning.loose_draws import listening
 from rngparity.running.evidence import Evidence
 from rngparity.running.isolation import Isolation
 from rngparity.running.leaves import outputs_of
@@ -13,7 +17,7 @@ from rngparity.running.reference import Reference
 from rngparity.running.variants import Variant, wrap
 from rngparity.tracing.draw import Sighting, Site
 from rngparity.tracing.dynamo import Observation, observing
-from rngparity.tracing.kernels import Interceptor, KernelDraw
+from rngparity.tracing.kernels import Interceptor, KernelCall
 from rngparity.tracing.selection import chosen_draws, spread
 
 Split = Callable[[Any], tuple[Any, list[Sighting], int]]
@@ -44,11 +48,16 @@ class CompiledVariant:
         elif variant.exposure is not None:
             from rngparity.tracing.thunder_traces import exposed
 
-            self._compiled, self._split = exposed(self._compiled, variant.exposure)
+            if isinstance(self._compiled, Compiled):  # once pinned, the draws could not be found
+                jitted, self._split = exposed(self._compiled.jitted, variant.exposure)
+                self._compiled.pin_jitted(jitted)
+            else:
+                self._compiled, self._split = exposed(self._compiled, variant.exposure)
 
     @property
     def is_thunders(self) -> bool:
-        return hasattr(self._compiled, "_lc_cd")  # the mark of `thunder.jit`
+        jitted = self._compiled.jitted if isinstance(self._compiled, Compiled) else self._compiled
+        return hasattr(jitted, "_lc_cd")  # the mark of `thunder.jit`
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
         traits = self._executor.traits
@@ -91,12 +100,12 @@ class CompiledVariant:
         self._split = split
 
 
-def _watcher(seen: Observation) -> Interceptor:
-    def note(event: KernelDraw) -> None:
+@contextmanager
+def _watcher(seen: Observation) -> Iterator[None]:
+    def note(call: KernelCall, stream: Tensor | None) -> None:
         if not seen.depth:
-            stream = event.call.stream(event.result)
-            seen.sightings.append(
-                (Site(event.call.name, loose=True), None if stream is None else stream.clone())
-            )
+            seen.sightings.append((Site(call.name, loose=True), None if stream is None else stream.clone()))
 
-    return Interceptor(note)
+    # A Philox draw runs no kernel of torch's, so it is announced instead.
+    with Interceptor(lambda event: note(event.call, event.call.stream(event.result))), listening(note):
+        yield

@@ -1,0 +1,113 @@
+"""`pin`, `pin_backend` and `pin_transform`."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from rngparity.backends import registry, requirements
+from rngparity.backends.executor import Executor
+from rngparity.errors import ExecutorUnavailable, UsageError
+from rngparity.pinning.dynamo_backend import Backend, bare_backend, streams_being_traced
+from rngparity.pinning.executors import pinned
+from rngparity.pinning.refusals import PinError, checked_streams
+
+Program = TypeVar("Program", bound=Callable[..., Any])
+
+
+def pin(fn: Program, executor: str | Executor = "inductor", streams: str = "eager") -> Program:
+    """`fn` compiled by `executor`, with random numbers that are the same under every executor.
+
+    Args:
+        fn: A function or an `nn.Module`. A pinned module shares all its state with the original.
+        executor: The name of a built-in executor, or an `Executor`.
+        streams: "eager" for the very numbers of eager PyTorch, or "philox" for numbers that fuse.
+
+    Raises:
+        PinError: From a call, if a draw cannot be pinned.
+    """
+    if not callable(fn) or inspect.isclass(fn):
+        raise UsageError(f"fn must be a function or an nn.Module, not {fn!r:.80}")
+    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+        raise UsageError("fn is a generator or coroutine function, whose draws come after the call")
+    if hasattr(fn, "get_compiler_config") or hasattr(fn, "_lc_cd"):
+        raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
+    chosen = executor if isinstance(executor, Executor) else registry.executor(executor)
+    call = _dispatcher(fn, pinned(chosen, streams).compile(fn), streams)
+    if isinstance(fn, nn.Module):
+        return cast(Program, _pinned_module(fn, call, executor, streams))
+    return cast(Program, wraps(fn)(call))
+
+
+def pin_backend(backend: str | Backend = "inductor", streams: str = "eager") -> Backend:
+    """A backend for `torch.compile` that pins the draws, and hands the rest to `backend`.
+
+    With "philox" it needs `fullgraph=True`, since a backend cannot tell where a call begins.
+    """
+    if not isinstance(backend, str) and not callable(backend):
+        raise UsageError(f"backend must be the name of a torch.compile backend, or one, not {backend!r}")
+    return bare_backend(backend, checked_streams(streams))
+
+
+def pin_transform(streams: str = "eager") -> Any:
+    """A transform for `thunder.jit` that pins the draws."""
+    checked_streams(streams)
+    if reason := requirements.thunder():
+        raise ExecutorUnavailable(reason)
+    from rngparity.pinning.thunder_transform import PinTransform
+
+    return PinTransform(streams)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_inlined(streams: str) -> bool:
+    """Whether the compiler that is tracing this call pins it the same way, and so may look inside."""
+    thunder = sys.modules.get("thunder.core.compile_data")
+    data = thunder.get_compile_data() if thunder and not torch.compiler.is_dynamo_compiling() else None
+    if data is None:
+        return streams_being_traced() == streams
+    for transform in data.transforms:
+        if getattr(transform, "streams", None) == streams:
+            return True
+    raise PinError(f"thunder.jit would unpin this function: give it rngparity.pin_transform({streams!r})")
+
+
+def _dispatcher(fn: Callable[..., Any], compiled: Callable[..., Any], streams: str) -> Callable[..., Any]:
+    @torch.compiler.disable
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return compiled(*args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and _is_inlined(streams):
+            return fn(*args, **kwargs)
+        return run(*args, **kwargs)
+
+    return call
+
+
+def _pinned_module(
+    module: nn.Module, call: Callable[..., Any], executor: str | Executor, streams: str
+) -> nn.Module:
+    """An instance of a subclass, with the very `__dict__` of the original."""
+
+    class Pinned(type(module)):  # type: ignore[misc]
+        def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+            return call(*args, **kwargs)
+
+        __call__ = forward  # the original runs the hooks
+
+        def __reduce_ex__(self, _: Any) -> Any:
+            return pin, (module, executor, streams)
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            return pin(copy.deepcopy(module, memo), executor, streams)
+
+    Pinned.__name__ = Pinned.__qualname__ = type(module).__name__
+    twin: nn.Module = object.__new__(Pinned)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return twin
