@@ -12,6 +12,7 @@ from rngparity.backends.executor import Executor
 from rngparity.errors import ParityError, UsageError
 from rngparity.examination import Plan, examine, obstacle, unexamined
 from rngparity.generators import checked_seed
+from rngparity.pinning.executors import pinned
 from rngparity.properties import PROPERTIES
 from rngparity.reporting.progress import progress_bar
 from rngparity.reporting.report import ExecutorReport, Report
@@ -55,8 +56,6 @@ def check(
     plan = Plan(_properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout))
     chosen, unavailable = _executors(executors, fn)
     if pin is not None:
-        from rngparity.pinning.executors import pinned
-
         chosen = [pinned(executor, pin) for executor in chosen]
     inputs = inputs_by_call(args, kwargs)
 

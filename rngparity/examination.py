@@ -33,7 +33,7 @@ class Plan:
 def unexamined(
     executor: Executor, plan: Plan, status: Status, reason: str, device: str | None = None
 ) -> ExecutorReport:
-    outcomes = dict.fromkeys(plan.properties, Outcome(status, (), (reason,)))
+    outcomes = dict.fromkeys(plan.properties, Outcome(status, (), (reason,), (reason,) * (status == "error")))
     return ExecutorReport(executor.name, outcomes, executor.traits.family == "eager", device, "not run")
 
 
@@ -50,8 +50,6 @@ def obstacle(reference: Reference, executor: Executor, plan: Plan) -> tuple[Stat
             "in eager itself, one seed gives different outputs: the function has state or a source of "
             "randomness that rngparity cannot reset"
         )
-    if plan.timeout is None and (reason := executor.traits.may_hang(recordings[0])):
-        return "error", f"{reason}; pass timeout= to try it"
     return None
 
 

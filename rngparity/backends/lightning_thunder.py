@@ -11,7 +11,6 @@ from rngparity.reporting.wording import count
 from rngparity.running.evidence import Coverage
 from rngparity.tracing import fx_graphs
 from rngparity.tracing.dynamo import Observation
-from rngparity.tracing.recording import Recording
 
 # Statements that every trace has, and that compute nothing.
 _BOOKKEEPING = ("unpack", "python_return", "python_del", "update_aliases", "comment")
@@ -53,12 +52,6 @@ def _fused(fuser: str, jitted: Any, seen: Observation) -> Coverage:
     )
 
 
-def _hangs_on_reseeding(recording: Recording) -> str | None:
-    if "torch" in recording.reseeded and any(code.co_name == "manual_seed" for code in recording.codes):
-        return "thunder.jit may never return from a function that calls torch.manual_seed"
-    return None
-
-
 def _thunder_jit(
     family: str,
     label: str,
@@ -70,7 +63,7 @@ def _thunder_jit(
         raise UsageError(f"{family} fixes Thunder's executors; for others, make your own rngparity.Executor")
     nvfuser = "nvfuser" in fusers
     cuda: Literal["no", "real or simulated"] = "real or simulated" if nvfuser else "no"
-    traits = Traits(family, coverage, cuda, segments=nvfuser, may_hang=_hangs_on_reseeding)
+    traits = Traits(family, coverage, cuda, segments=nvfuser)
     return Executor(label, partial(_jit, fusers, options), matches_eager=not fusers, traits=traits)
 
 
@@ -101,15 +94,14 @@ def _split_coverage(_: Any, seen: Observation) -> Coverage:
     children = [child for graph in graphs for child in graph.compiled.named_children()]
     left = [child.graph_module for name, child in children if name.startswith("inductor")]
     left_ops = sum(fx_graphs.is_call(node) for module in left for node in module.graph.nodes)
+    delegated = tuple((fx_graphs.line_of(n), "Inductor") for m in left for n in fx_graphs.draw_nodes(m))
     if not any(name.startswith("thunder") for name, _ in children):
-        return Coverage(False, "Thunder compiled nothing, and left all to Inductor")
+        return Coverage(False, "Thunder compiled nothing, and left all to Inductor", delegated)
     own_ops = sum(graph.ops for graph in graphs) - left_ops
     return Coverage(
         True,
         f"compiled {count(own_ops, 'op')} in {count(len(graphs), 'graph')}, and left {left_ops} to Inductor",
-        tuple(
-            (fx_graphs.line_of(node), "Inductor") for module in left for node in fx_graphs.draw_nodes(module)
-        ),
+        delegated,
     )
 
 

@@ -16,7 +16,7 @@ from rngparity.numerics.distance import identical
 from rngparity.numerics.yardstick import Verdict, yardstick
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
-from rngparity.running.variants import Variant
+from rngparity.running.variants import Variant, live_draws
 from rngparity.tracing.alignment import align, source_from
 from rngparity.tracing.draw import Exposure
 from rngparity.tracing.recording import Recording
@@ -32,14 +32,6 @@ def exposing(variant: Variant, *, unused_too: bool = False) -> Variant:
     former = variant.exposure or Exposure("none")
     draws = "all" if unused_too or former.draws == "all" else "live"
     return replace(variant, exposure=Exposure(draws, former.intermediates, opened=True))  # type: ignore[arg-type]
-
-
-def live_draws(recording: Recording, variant: Variant) -> frozenset[int]:
-    """The draws that reach what the variant returns or writes."""
-    dropped = [] if variant.outputs is None else [n for n in recording.sources if n.startswith("output")]
-    return recording.live(
-        name for name in recording.sources if name in (variant.outputs or ()) or name not in dropped
-    )
 
 
 @dataclass(frozen=True)
@@ -66,10 +58,7 @@ class Account:
     def sources(self, seed: int, nth: int = 0) -> Mapping[int, Source] | None:
         recording = self.recording(seed)
         if self.exposed is not None:
-            run = self.trial.in_a_row(self.exposed, seed, nth + 1, self.call)[nth]
-            seen = align(recording, run.evidence.sightings)
-            sources = {index: source_from(seen[index]) for index in schedulable(recording) if index in seen}
-            return {index: source for index, source in sources.items() if source}
+            return self.sources_in(self.trial.in_a_row(self.exposed, seed, nth + 1, self.call)[nth], seed)
         if self.schedule is None:
             return {}
         if not self.schedule.places.keys() <= recording.kernels.keys():
@@ -77,6 +66,13 @@ class Account:
         with self.trial.reference.subject.starting(self.observed(seed, nth).start):
             streams, _ = self.schedule.draw(recording)
         return {index: _constant(stream) for index, stream in streams.items()}
+
+    def sources_in(self, run: Run, seed: int) -> Mapping[int, Source]:
+        """The streams that a run of the exposed variant shows."""
+        recording = self.recording(seed)
+        seen = align(recording, run.evidence.sightings)
+        sources = {index: source_from(seen[index]) for index in schedulable(recording) if index in seen}
+        return {index: source for index, source in sources.items() if source}
 
     def replayed(self, seed: int, nth: int = 0, *, quick: bool = False) -> tuple[Verdict, dict[int, Tensor]]:
         """How an eager replay of the candidate streams compares with what was observed, and those streams."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rngparity.errors import ProgramError
-from rngparity.explaining.accounts import Account, account_for, exposing, exposure_of, live_draws, schedule_of
+from rngparity.explaining.accounts import Account, account_for, exposing, exposure_of, schedule_of
 from rngparity.explaining.probes import kind_of, probing
 from rngparity.explaining.schedules import Schedule, in_eager_order, same_stream, schedulable
 from rngparity.generators import fingerprints
@@ -15,7 +15,7 @@ from rngparity.numerics.yardstick import Verdict, yardstick
 from rngparity.reporting.findings import Explanation
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
-from rngparity.running.variants import Variant
+from rngparity.running.variants import Variant, live_draws
 from rngparity.tracing.recording import Recording
 
 UNKNOWN = Explanation("unknown")
@@ -182,13 +182,16 @@ def explain_generators(trial: Trial, first: Side, second: Side, seed: int, call:
     """Why a generator ends in another state than it does in eager, which is `first`."""
     recording = trial.reference.recording(second.variant.grad, call, seed)
     expected, observed = first.run(trial, seed, call), second.run(trial, seed, call)
-    for name in ("python", "numpy"):
+    for name in ("python", "numpy", "private"):
         draws = tuple(draw for draw in recording.draws if draw.generator == name)
-        if expected.moved(name) and not observed.moved(name):
+        if draws and expected.moved(name) and not observed.moved(name):
             # Dynamo, for one, traces NumPy's calls into torch's.
             if observed.moved("torch") and expected.after["torch"] != observed.after["torch"]:
                 return Explanation("algorithm", draws, (("taken from torch's generator",),) * len(draws))
             return Explanation("frozen", draws, (("its generator did not move",),) * len(draws))
+
+    if len(recording.draws) == 1 and not recording.draws[0].is_torchs and expected.after == observed.after:
+        return Explanation("miscompiled", tuple(recording.draws), (("took the same numbers as in eager",),))
 
     every, live = schedulable(recording), live_draws(recording, second.variant)
     last_live = max(live, default=-1)

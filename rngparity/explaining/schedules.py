@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rngparity.simulator import philox
-from rngparity.tracing.kernels import KernelCall, default_generator, state_bytes
+from rngparity.tracing.kernels import KernelCall, default_generator, state_bytes, tensors_in
 from rngparity.tracing.recording import RecordedKernel, Recording
 
 Form = Callable[[RecordedKernel], Tensor | None]
@@ -34,6 +34,18 @@ def _relaid(order: Callable[[int], Sequence[int]]) -> Form:
         return call.stream(call.run())
 
     return form
+
+
+def _in_one_block(recorded: RecordedKernel) -> Tensor | None:
+    """Torch's CPU kernel for normals takes a faster path, with other numbers, if memory looks contiguous."""
+    call = recorded.kernel.detached()
+    if call.kernel.family != "normal" or not call.args or not isinstance(operand := call.args[0], Tensor):
+        return None
+    if operand.is_contiguous() or len(tensors_in((call.args, call.kwargs))) > 1:
+        return None
+    dims = sorted(range(operand.ndim), key=operand.stride, reverse=True)
+    drawn: Tensor = KernelCall(call.op, (operand.permute(dims), *call.args[1:]), call.kwargs).run()
+    return drawn.permute([dims.index(i) for i in range(len(dims))])
 
 
 def _from_units(recorded: RecordedKernel, units: Tensor) -> Tensor | None:
@@ -85,6 +97,7 @@ MANNERS = (
     EAGER,
     NVFUSER,
     Manner(_thresholded, "algorithm", "as a uniform below a threshold"),
+    Manner(_in_one_block, "layout", "as one contiguous block"),
     Manner(_relaid(range), "layout", "in row-major order"),
     Manner(_relaid(lambda n: range(n)[::-1]), "layout", "in column-major order"),
     Manner(_relaid(lambda n: [0, *range(2, n), 1]), "layout", "with channels last"),

@@ -1,7 +1,6 @@
 """Two-sample tests that assume nothing about the distribution, and overlook rounding."""
 
 import math
-from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -87,16 +86,23 @@ def strays(own: Sample, reference: Sample) -> str | None:
     return None
 
 
-def coarseness(own: Sample, reference: Sample) -> Iterator[str]:
+def coarseness(own: Sample, reference: Sample) -> str | None:
     """Too many equal values. `reference` has the same dtype and size."""
-    (values, counts), (expected, expected_counts) = own.distinct, reference.distinct
+    values, expected = own.distinct[0], reference.distinct[0]
     repeats, expected_repeats = len(own) - len(values), len(reference) - len(expected)
     if repeats > 4 * expected_repeats + 20 or (
         len(expected) > _FEW_VALUES / 2 and 4 * len(values) < len(expected)
     ):
-        yield f"{len(own):,} values hold only {len(values):,} different ones, and eager's {len(expected):,}"
-    elif counts.max() > 4 * expected_counts.max() + 20:
-        yield f"{values[counts.argmax()]:.6g} occurs {counts.max():,} times in {len(own):,} values"
+        return f"{len(own):,} values hold only {len(values):,} different ones, and eager's {len(expected):,}"
+    return None
+
+
+def spike(own: Sample, reference: Sample) -> str | None:
+    """One value that is far too common. `reference` has the same dtype and size."""
+    values, counts = own.distinct
+    if counts.max() > 4 * reference.distinct[1].max() + 20:
+        return f"{values[counts.argmax()]:.6g} occurs {counts.max():,} times in {len(own):,} values"
+    return None
 
 
 def echo(own: Sample, reference: Sample) -> str | None:

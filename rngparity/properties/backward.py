@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from rngparity.cuda_generators import default_generators
-from rngparity.explaining.accounts import Account, account_for
+from rngparity.explaining.accounts import Account, account_for, exposure_of
 from rngparity.numerics.slopes import SlopeTest
 from rngparity.numerics.yardstick import Comparison, Verdict, yardstick
 from rngparity.properties.tally import Tally
@@ -32,20 +32,24 @@ from rngparity.tracing.kernels import Interceptor, KernelDraw
 WITH_GRAD = Variant(Grad.ON)
 PLAIN = Conditions(Grad.ON, backward=nullcontext)
 HEADLINE = "the gradient is not that of the forward pass that ran"
+_ANOTHER_GRADIENT = "eager, given the streams of that forward pass, has another gradient"
 
 
 def check(trial: Trial, tally: Tally) -> None:
     reference = trial.reference
     if Grad.ON not in trial.modes:
         tally.skips(reference.refusals.get(Grad.ON, "the executor has no autograd"))
-    elif reason := reference.remember(_nothing_to_check, lambda: _nothing_to_check(trial)):
+    elif reason := reference.remember(nothing_to_check, lambda: nothing_to_check(trial)):
         with tally.attempt():
             trial.run(WITH_GRAD, reference.seed)
+            if reference.recording(Grad.ON).from_backward:
+                _check_own_backward(trial, tally)
+                return
         tally.skips(reason)
     else:
         with tally.attempt():
             seeds = reference.seeds[: max(1, len(reference.seeds) // 3)]
-            if not all(_ignores_generators(trial, tally, seed) for seed in seeds):
+            if not all(ignores_generators(trial, tally, seed) for seed in seeds):
                 return
             if not yardstick(reference, Grad.ON, gradients=True).responds_anywhere:
                 tally.holds("no gradient depends on a draw")
@@ -53,6 +57,32 @@ def check(trial: Trial, tally: Tally) -> None:
             account = account_for(trial, WITH_GRAD)
             if account is None or not all(_matches_replay(trial, tally, account, seed) for seed in seeds):
                 _test_slopes(trial, tally)
+
+
+def _check_own_backward(trial: Trial, tally: Tally) -> None:
+    """A training step runs backward itself, so its gradients, or the update, are among its values."""
+    reference = trial.reference
+    if account_for(trial, WITH_GRAD) is not None:
+        tally.holds()
+        return
+    exposed, stick = exposure_of(trial, WITH_GRAD), yardstick(reference, Grad.ON)
+    for seed in reference.seeds:
+        sources = exposed.sources(seed) if exposed and exposed.is_faithful(seed) else None
+        if sources is None:
+            break
+        recording, own = reference.recording(Grad.ON, 0, seed), trial.run(WITH_GRAD, seed)
+        expected = reference.replay(own.start, Conditions(Grad.ON), recording, sources)[0].values
+        forward = [name for name in recording.random_values if name not in recording.from_backward]
+        if stick.compare(expected, own.values, seed, forward).verdict is not Verdict.SAME:
+            break
+        comparison = stick.compare(expected, own.values, seed, recording.from_backward)
+        if comparison.verdict is Verdict.DIFFERENT:
+            draws = tuple(recording.draws[index] for index in sorted(recording.live(comparison.names)))
+            tally.fails(
+                HEADLINE, Explanation("unknown", draws), [_ANOTHER_GRADIENT, *comparison.details], seed
+            )
+            return
+    tally.doubts("the function runs backward itself, and the streams of its forward could not be established")
 
 
 @contextmanager
@@ -64,7 +94,7 @@ def _after_other_draws() -> Iterator[None]:
     yield
 
 
-def _nothing_to_check(trial: Trial) -> str | None:
+def nothing_to_check(trial: Trial) -> str | None:
     reference = trial.reference
     try:
         gradients = reference.run_under(reference.seed, PLAIN).gradients
@@ -81,7 +111,7 @@ def _nothing_to_check(trial: Trial) -> str | None:
     return None
 
 
-def _ignores_generators(trial: Trial, tally: Tally, seed: int) -> bool:
+def ignores_generators(trial: Trial, tally: Tally, seed: int) -> bool:
     plain = trial.run_again(WITH_GRAD, seed, PLAIN).gradients
     disturbed = trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=_after_other_draws)).gradients
     comparison = yardstick(trial.reference, Grad.ON, gradients=True).compare(plain, disturbed, seed, plain)
@@ -140,7 +170,7 @@ def _matches_replay(trial: Trial, tally: Tally, account: Account, seed: int) -> 
         untold and stick.compare(expected, replayed(0.0), seed, comparison.names).verdict is not Verdict.SAME
     ):
         return False
-    details = ["eager, given the streams of that forward pass, has another gradient", *comparison.details]
+    details = [_ANOTHER_GRADIENT, *comparison.details]
     recording = account.recording(seed)
     tally.fails(
         HEADLINE, Explanation("unknown", tuple(recording.draws[i] for i in sorted(streams))), details, seed

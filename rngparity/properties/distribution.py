@@ -163,13 +163,16 @@ class _Judge:
         mine, theirs = self._sample(own), self._sample(reference)
         if not len(mine) or not len(theirs):
             return
+        as_many = self._sample(reference[: len(own)])
+        if text := samples.coarseness(mine, as_many):
+            yield "resolution", text
         if text := samples.strays(mine, theirs):
             yield "range", text
         for columns in self._groups():
             if text := samples.shape_gap(self._sample(own[:, columns]), self._sample(reference[:, columns])):
                 yield "algorithm", text
-        for text in samples.coarseness(mine, self._sample(reference[: len(own)])):
-            yield "resolution", text
+        if text := samples.spike(mine, as_many):
+            yield "range", text
         if text := samples.echo(mine, theirs):
             yield "algorithm", text
 

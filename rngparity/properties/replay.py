@@ -1,5 +1,6 @@
 """The same seed gives the same numbers, on the compiling call and after a recompile too."""
 
+from collections import Counter
 from dataclasses import replace
 
 from rngparity.explaining.causes import Side
@@ -69,4 +70,15 @@ def _explain(trial: Trial, variant: Variant, call: int, first: Run, second: Run)
     baked = tuple(d for d in draws if first.moved(d.generator) and not second.moved(d.generator))
     if baked:
         return Explanation("frozen", baked, (("made on the first call only",),) * len(baked))
+    recording = trial.reference.recording(variant.grad, call)
+    before, after = (Counter(run.evidence.coverage.delegated) for run in (first, second))
+    handed_on = {line: whom for line, whom in (after - before) + (before - after)}
+    moved = {
+        kernel.draw: (f"left to {whom} in only one of the two compilations",)
+        for kernel in recording.kernels.values()
+        for line, whom in handed_on.items()
+        if line in kernel.stack
+    }
+    if moved:
+        return Explanation("algorithm", tuple(moved), tuple(moved.values()))
     return Explanation("unknown", tuple(draws))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
+from rngparity.pinning.advice import mend_for
 from rngparity.reporting.findings import Explanation, Finding
 from rngparity.reporting.report import Outcome, Status
 from rngparity.running.evidence import Cuts
@@ -48,6 +50,7 @@ class Tally:
             self._trial.reference.seed if seed is None else seed,
             self._device,
         )
+        finding = replace(finding, mend=mend_for(finding, self._trial.executor))
         self._findings.setdefault(
             (finding.cause, self._property == "distribution" and finding.draws), finding
         )
@@ -72,10 +75,11 @@ class Tally:
         uncompiled = list(dict.fromkeys(self._trial.uncompiled.values()))
         reasons = self._reasons | {"inconclusive": uncompiled or self._reasons["inconclusive"]}
         problems = tuple(dict.fromkeys(reasons["error"][:1] + reasons["inconclusive"]))
+        crashes = tuple(dict.fromkeys(reasons["error"]))
         if self._findings:
-            return Outcome("fail", tuple(self._findings.values()), problems)
+            return Outcome("fail", tuple(self._findings.values()), problems, crashes)
         if problems:
-            return Outcome("error" if reasons["error"] else "inconclusive", (), problems)
+            return Outcome("error" if reasons["error"] else "inconclusive", (), problems, crashes)
         if self._held:
             return Outcome("pass", (), tuple(dict.fromkeys(reasons["pass"] + reasons["skipped"])))
         if reasons["skipped"]:

@@ -26,6 +26,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
             variant: [[asdict(segment) for segment in fusion] for fusion in fusions]
             for variant, fusions in finding.segments.items()
         },
+        "mend": finding.mend,
         "message": finding.message,
     }
 

@@ -41,6 +41,7 @@ class Finding:
     details: What was observed, a line for each value.
     segments: By variant, the segments of each nvFuser fusion. Empty for other executors.
     device: Where it ran, if that is not the CPU.
+    mend: The call that mends it, if pinning does.
     """
 
     executor: str
@@ -53,6 +54,7 @@ class Finding:
     segments: Mapping[str, tuple[tuple[Segment, ...], ...]] = field(default_factory=dict, hash=False)
     seed: int = 0
     device: str | None = None
+    mend: str | None = None
     message: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -71,4 +73,5 @@ class Finding:
         lines += [f"and {len(rows) - len(shown)} more draws"] * (len(rows) > len(shown))
         for variant, fusions in self.segments.items():
             lines.append(f"segments {variant}: {' | '.join(', '.join(map(str, cut)) for cut in fusions)}")
-        return [*lines, *self.details, f"cause: {self.cause} ({CAUSES[self.cause]}); seed {self.seed}"]
+        lines += [*self.details, f"cause: {self.cause} ({CAUSES[self.cause]}); seed {self.seed}"]
+        return lines + [f"To mend: {self.mend}"] * (self.mend is not None)

@@ -13,11 +13,17 @@ Status = Literal["pass", "fail", "error", "inconclusive", "skipped"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """One property under one executor. `reasons` explain any status but `fail`, or qualify a pass."""
+    """One property under one executor.
+
+    Attributes:
+        reasons: They explain any status but `fail`, or qualify a pass.
+        crashes: Every crash that was met, also where a finding decides the status.
+    """
 
     status: Status
     findings: tuple[Finding, ...] = ()
     reasons: tuple[str, ...] = ()
+    crashes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Reference:
     Attributes:
         modes: The grad modes in which eager can run the program; `refusals` has the others.
         paths: Where each output lies in the result.
+        failure: What eager raises, if it runs in no grad mode. There is then nothing to record.
     """
 
     def __init__(self, subject: Subject, seed: int, first_mode_only: bool) -> None:
@@ -41,7 +42,9 @@ class Reference:
         self.paths: dict[str, Path] = {}
         self.modes: list[Grad] = []
         self.refusals: dict[Grad, str] = {}
+        self.failure: Exception | None = None
         self.remember = Memory()
+        self._codes: set[CodeType] = set()
         self._recordings: dict[tuple[Grad, int, int], Recording] = {}
         self._runs: dict[tuple[Grad, int, int], list[Run]] = {}
         self._discover(first_mode_only)
@@ -53,8 +56,7 @@ class Reference:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        codes = set().union(*(recording.codes for recording in self._recordings.values()))
-        return functions_running(codes, self.subject.fn)
+        return functions_running(self._codes, self.subject.fn)
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -120,8 +122,11 @@ class Reference:
             recorder.finish(outputs | self.subject.side_effects((args, kwargs)))
             return outputs, evidence
 
-        with self.subject.starting(seed):
-            self.subject.observe(invoke, Conditions(grad, call))
+        try:
+            with self.subject.starting(seed):
+                self.subject.observe(invoke, Conditions(grad, call))
+        finally:
+            self._codes |= recorder.recording.codes
         return recorder.recording
 
     def _discover(self, first_mode_only: bool) -> None:
@@ -142,8 +147,7 @@ class Reference:
             if first_mode_only and self.modes:
                 break
         if not self.modes:
-            cause = errors[Grad.OFF]
-            raise ProgramError(f"the function fails in eager PyTorch: {describe(cause)}") from cause
+            self.failure, self.modes = errors[Grad.OFF], [Grad.OFF]
         self.refusals = {grad: describe(why) for grad, why in errors.items() if grad not in self.modes}
         self._recordings = {key: found for key, found in self._recordings.items() if key[0] in self.modes}
 
@@ -195,8 +199,16 @@ def reference_for(
     *,
     default_device: str | None = None,
     first_mode_only: bool = False,
+    may_fail: bool = False,
 ) -> Iterator[Reference]:
     """Whatever is run in the block, the caller's state is afterwards what it was."""
     subject = Subject(fn, inputs, default_device)
     with subject.preserved():
-        yield Reference(subject, seed, first_mode_only)
+        reference = Reference(subject, seed, first_mode_only)
+        if reference.failure is not None and not may_fail:
+            raise failure_in_eager(reference.failure) from reference.failure
+        yield reference
+
+
+def failure_in_eager(cause: Exception) -> ProgramError:
+    return ProgramError(f"the function fails in eager PyTorch: {describe(cause)}")

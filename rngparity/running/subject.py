@@ -43,7 +43,9 @@ class Run:
     evidence: Evidence
 
     def moved(self, generator: str) -> bool:
-        return self.before.get(generator) != self.after.get(generator)
+        """ "private" stands for any of the program's own generators."""
+        names = [name for name in self.before if generator in (name, name.split()[0])]
+        return any(self.before[name] != self.after.get(name) for name in names)
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,14 @@ class Conditions:
         call: Which of the inputs to use.
         backward: Run the backward pass too, inside this context.
         shifts: Added to the differentiable inputs and parameters, by name.
+        around: Wraps the call, to see or edit its real tensors. It is also given those that get a gradient.
     """
 
     grad: Grad
     call: int = 0
     backward: Callable[[], AbstractContextManager[Any]] | None = None
     shifts: Mapping[str, Tensor] = field(default_factory=dict)
+    around: Callable[[Invoke, dict[str, Tensor]], Invoke] | None = None
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -79,7 +83,7 @@ class Subject:
     """
 
     def __init__(self, fn: Callable[..., Any], inputs: Sequence[Inputs], default_device: str | None) -> None:
-        self.fn, self.inputs, self._default_device = fn, inputs, default_device
+        self.fn, self.inputs, self.default_device = fn, inputs, default_device
         self.surroundings = Surroundings()
         self.written_inputs: set[str] = set()
         self.written_tensors: dict[str, SavedTensor] = {}
@@ -92,7 +96,7 @@ class Subject:
             *self.named_inputs(self.inputs[0]).values(),
             *(s.tensor for s in self.surroundings.tensors.values()),
         ]
-        return self._default_device is not None or any(tensor.is_cuda for tensor in tensors)
+        return self.default_device is not None or any(tensor.is_cuda for tensor in tensors)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -124,10 +128,12 @@ class Subject:
         """Make one call, from the generators' present state."""
         self.surroundings.reset()
         inputs, leaves = self._prepare(conditions)
+        if conditions.around is not None:
+            invoke = conditions.around(invoke, leaves)
         generators = [torch.default_generator, *default_generators(), PYTHON_GLOBAL, NUMPY_GLOBAL]
         start = [(g, state_of(g)) for g in (*generators, *self.surroundings.generators)]
         before = fingerprints(self.surroundings.generators)
-        device = torch.device(self._default_device) if self._default_device else nullcontext()
+        device = torch.device(self.default_device) if self.default_device else nullcontext()
         with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), device:
             outputs, evidence = invoke(*inputs)
         after = fingerprints(self.surroundings.generators)

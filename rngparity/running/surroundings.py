@@ -80,6 +80,11 @@ class Surroundings:
             if not isinstance(leaf, Tensor):
                 self.notice(leaf)
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """Each before its submodules, unless one of those was met first."""
+        return [owner for owner in self._owners.values() if isinstance(owner, torch.nn.Module)]
+
     def name(self, saved: SavedTensor) -> str:
         position = list(self.tensors).index(id(saved.tensor))
         return self._names.get(id(saved.tensor), f"captured tensor {position}")
@@ -145,7 +150,11 @@ class Surroundings:
             for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
                 taken = name in self._names.values()
                 self._names.setdefault(id(tensor), f"{name} ({len(self._names)})" if taken else name)
-            held: list[Any] = [*owner.parameters(recurse=False), *owner.buffers(recurse=False), *owner.children()]
+            held: list[Any] = [
+                *owner.parameters(recurse=False),
+                *owner.buffers(recurse=False),
+                *owner.children(),
+            ]
         else:
             held = tensors_in([owner.param_groups, list(owner.state.values())])
         for thing in (*held, *vars(owner).values()):

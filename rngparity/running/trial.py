@@ -1,6 +1,7 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from rngparity.backends.executor import Executor
@@ -8,8 +9,10 @@ from rngparity.reporting.wording import describe
 from rngparity.running.evidence import Cuts
 from rngparity.running.front_ends import CompiledVariant
 from rngparity.running.memory import Memory
+from rngparity.running.opaque import OpaqueVariant
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions, Run, Start
+from rngparity.running.thunder_stalls import stalls_refused
 from rngparity.running.variants import Variant
 from rngparity.tracing.alignment import align
 
@@ -51,7 +54,7 @@ class Trial:
         self.uncompiled: dict[Variant, str] = {}
         self.compiles: list[Variant] = []
         self._on_compile = on_compile
-        self._compiled: dict[Variant, CompiledVariant] = {}
+        self._compiled: dict[Variant, CompiledVariant | OpaqueVariant] = {}
         self._crashes: dict[tuple[Variant, int], Crash] = {}
         self._runs: dict[tuple[Variant, int, int], list[Run]] = {}
         self.remember = Memory()
@@ -70,7 +73,7 @@ class Trial:
         key, conditions = (variant, seed, call), Conditions(variant.grad, call)
         if len(self._runs.get(key, ())) < count:
             if variant.exposure is not None and variant not in self._compiled:
-                self._watch_if_needed(variant, conditions)
+                self._prepare_exposure(variant, conditions)
             with self.reference.subject.starting(seed):
                 runs = [self._observe(variant, conditions) for _ in range(count)]
             self._runs[key] = self._runs.get(key, []) + runs[len(self._runs.get(key, ())) :]
@@ -104,10 +107,26 @@ class Trial:
         }
         return {variant: cuts for variant, cuts in found.items() if cuts}
 
-    def _watch_if_needed(self, variant: Variant, conditions: Conditions) -> None:
-        with self.reference.subject.starting(self.reference.seed):
+    def _prepare_exposure(self, variant: Variant, conditions: Conditions) -> None:
+        subject, seed = self.reference.subject, self.reference.seed
+        if self._is_opaque(Variant(variant.grad)):
+            self._count_compile(variant)
+            # An executor that cannot take a function with more outputs may still be watched.
+            with suppress(Exception), subject.starting(seed):
+                opaque = OpaqueVariant(self.reference, self.executor, variant)
+                subject.observe(opaque, conditions)
+                self._compiled[variant] = opaque
+                return
+        with subject.starting(seed):
             run = self._observe(variant, conditions)  # no compiler may run under the watcher
         self._compiled[variant].watching = not self._saw_every_draw(variant, run, conditions.call)
+
+    def _is_opaque(self, plain: Variant) -> bool:
+        if self.executor.traits.family is not None:
+            return False
+        return (
+            not self.run(plain, self.reference.seed).evidence.graphs and not self._compiled[plain].is_thunders
+        )
 
     def _saw_every_draw(self, variant: Variant, run: Run, call: int = 0) -> bool:
         recording = self.reference.recording(variant.grad, call)
@@ -124,7 +143,8 @@ class Trial:
         if key in self._crashes:
             raise self._crashes[key]
         try:
-            return self.reference.subject.observe(self._compile(variant), conditions)
+            with stalls_refused():
+                return self.reference.subject.observe(self._compile(variant), conditions)
         except Crash:
             raise
         except (Exception, SystemExit) as error:
@@ -133,11 +153,14 @@ class Trial:
                 self._crashes[key] = crash
             raise crash from None
 
-    def _compile(self, variant: Variant) -> CompiledVariant:
+    def _count_compile(self, variant: Variant) -> None:
+        if len(self.compiles) >= MAX_COMPILES:
+            raise OverBudget(variant, RuntimeError(f"the cap of {MAX_COMPILES} compiles is reached"))
+        self.compiles.append(variant)
+        self._on_compile(variant)
+
+    def _compile(self, variant: Variant) -> CompiledVariant | OpaqueVariant:
         if variant not in self._compiled:
-            if len(self.compiles) >= MAX_COMPILES:
-                raise OverBudget(variant, RuntimeError(f"the cap of {MAX_COMPILES} compiles is reached"))
-            self.compiles.append(variant)
-            self._on_compile(variant)
+            self._count_compile(variant)
             self._compiled[variant] = CompiledVariant(self.reference, self.executor, variant)
         return self._compiled[variant]

@@ -10,6 +10,7 @@ import torch
 
 from rngparity.running.leaves import Path, follow
 from rngparity.tracing.draw import Exposure
+from rngparity.tracing.recording import Recording
 
 
 class Grad(Enum):
@@ -41,6 +42,14 @@ class Variant:
             extras = draws[self.exposure.draws] + ["intermediates"] * self.exposure.intermediates
             parts.append(f"also returning {' and '.join(extras)}")
         return ", ".join(parts + ["recompiled"] * self.recompiled)
+
+
+def live_draws(recording: Recording, variant: Variant) -> frozenset[int]:
+    """The draws that reach what the variant returns or writes."""
+    dropped = [] if variant.outputs is None else [n for n in recording.sources if n.startswith("output")]
+    return recording.live(
+        name for name in recording.sources if name in (variant.outputs or ()) or name not in dropped
+    )
 
 
 def wrap(fn: Callable[..., Any], paths: Sequence[Path] | None) -> Callable[..., Any]:

@@ -18,7 +18,9 @@ _PACKAGE = Path(__file__).parents[1]
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _RUNNER = str(_PACKAGE / "running") + "/"
 _PORTABLE = str(_PACKAGE / "portable.py")
-_HARNESS = tuple(str(_PACKAGE / name) for name in ("tracing", "simulator", "generator", "cuda_", "portable"))
+_HARNESS = tuple(
+    str(_PACKAGE / name) for name in ("tracing", "pinning", "simulator", "generator", "cuda_", "portable")
+)
 _STANDARD = sysconfig.get_path("stdlib") + "/"
 
 

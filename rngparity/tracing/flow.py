@@ -11,6 +11,12 @@ from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.kernels import tensors_in
 
 _NOTHING: frozenset[int] = frozenset()
+BACKWARD = frozenset({-1})
+"""Follows a backward pass that the program runs itself, as if it were a draw."""
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -40,6 +46,7 @@ class Flow(TorchDispatchMode):
         self._on_outside_tensor = on_outside_tensor
         self._sources: dict[int, frozenset[int]] = {}
         self._made_here: set[int] = set()
+        self._results: set[int] = set()  # a view of an outside tensor is not one itself
 
     def sources(self, tensors: Iterable[Tensor]) -> frozenset[int]:
         return _NOTHING.union(*(self._sources.get(memory_of(tensor), _NOTHING) for tensor in tensors))
@@ -56,15 +63,17 @@ class Flow(TorchDispatchMode):
         self.ops += 1
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
-            if memory_of(tensor) not in self._made_here:
+            if memory_of(tensor) not in self._made_here and tensor._cdata not in self._results:
                 self._on_outside_tensor(tensor)
         result = op(*args, **(kwargs or {}))
 
         (drawn, filled), self.pending = self.pending, (_NOTHING, [])
         sources = drawn | self.sources(inputs[1:] if _reads_only_shape(op) else inputs)
+        sources |= BACKWARD if in_backward() else _NOTHING
         outputs = tensors_in(result) + filled
         if not outputs and result is not None:
             self.escaped |= sources
+        self._results.update(tensor._cdata for tensor in outputs)
         old = set(map(memory_of, inputs))
         for memory in set(map(memory_of, outputs)) - old:
             self._made_here.add(memory)

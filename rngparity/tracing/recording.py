@@ -12,7 +12,7 @@ from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Place, TorchCall, current_place
 from rngparity.tracing.catalogue import Given
 from rngparity.tracing.draw import Draw, Line
-from rngparity.tracing.flow import Flow
+from rngparity.tracing.flow import BACKWARD, Flow, in_backward
 from rngparity.tracing.kernels import (
     Interceptor,
     KernelCall,
@@ -43,6 +43,7 @@ class Recording:
         kernels: The draws that torch made, from any of its generators, by index.
         reseeded: The generators that the program seeds or rewinds itself.
         sources: For each of the run's values, the torch draws that can reach it.
+        from_backward: The values that come from a backward pass which the program runs itself.
         steered: Python read a value that depends on a draw, so another seed may take another path.
     """
 
@@ -51,6 +52,7 @@ class Recording:
     reseeded: set[str] = field(default_factory=set)
     codes: set[CodeType] = field(default_factory=set)
     sources: dict[str, frozenset[int]] = field(default_factory=dict)
+    from_backward: list[str] = field(default_factory=list)
     steered: bool = False
     ops: int = 0
 
@@ -83,6 +85,7 @@ class Recorder:
         self._calls = CallTracker()
         self._paths: dict[int, dict[int, str]] = {}
         self._accounted: list[object] = []
+        self._made: set[tuple[bytes, tuple[int, ...]]] = set()
         self._expected: bytes | None = None  # the CPU generator's state, unless the program has just set it
 
     @contextmanager
@@ -101,15 +104,18 @@ class Recorder:
                 self._add("unknown", (), None, generator_name(generator), None)
 
     def finish(self, values: dict[str, Any]) -> Recording:
-        escaped = self.flow.escaped | self.flow.sources(self._calls.read_by_python)
-        self.recording.sources = {
-            name: self.flow.sources(tensors_in(value)) | escaped for name, value in values.items()
-        }
+        escaped = (self.flow.escaped | self.flow.sources(self._calls.read_by_python)) - BACKWARD
+        for name, value in values.items():
+            sources = self.flow.sources(tensor for tensor in tensors_in(value) if tensor.numel())
+            self.recording.sources[name] = (sources | escaped) - BACKWARD
+            self.recording.from_backward += [name] * (sources >= BACKWARD)
         self.recording.steered = bool(escaped) or len(self.recording.draws) > len(self.recording.kernels)
         self.recording.ops = self.flow.ops
         return self.recording
 
     def _on_reseed(self, generator: object) -> None:
+        if in_backward():  # a checkpoint rewinds, and puts the state back
+            return
         self._accounted.append(generator)
         self.recording.reseeded.add(generator_name(generator))
         if same_generator(generator, torch.default_generator):
@@ -120,6 +126,9 @@ class Recorder:
         self._add(op, shape, None, generator_name(generator), current_place())
 
     def _on_kernel_draw(self, event: KernelDraw) -> None:
+        if in_backward() and (event.before, event.shape) in self._made:
+            return  # a checkpoint's recomputation is the same draw
+        self._made.add((event.before, event.shape))
         kernel, place = event.call, current_place()
         generator = kernel.generator
         name = generator_name(generator)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import Given
+from rngparity.tracing.flow import in_backward
 from rngparity.tracing.kernels import Interceptor, KernelDraw
 from rngparity.tracing.recording import Recording
 
@@ -48,6 +49,9 @@ class Replay:
         return Interceptor(self._on_recomputation)
 
     def _on_draw(self, event: KernelDraw) -> None:
+        if in_backward() and (event.before, event.shape) in self._by_state:
+            self._on_recomputation(event)
+            return
         expected = next(self._expected, None)
         if expected is None or expected.draw.shape != event.shape:
             self.strayed = True

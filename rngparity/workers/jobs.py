@@ -28,6 +28,7 @@ class Job:
     program: bytes
     plan: Plan
     to_cuda: bool
+    fails_in_eager: bool
 
     @classmethod
     def pack(cls, reference: Reference, executor: Executor, plan: Plan, to_cuda: bool) -> "Job":
@@ -35,7 +36,7 @@ class Job:
         subject.surroundings.restore()
         sources = (subject.fn, executor.compile, executor.compiled)
         program = transfer.dumps((subject.fn, subject.inputs, executor), to_cuda=to_cuda, sources=sources)
-        return cls(program, plan, to_cuda)
+        return cls(program, plan, to_cuda, reference.failure is not None)
 
     def run(self, progress: Progress, on_ready: Callable[[], None] = lambda: None) -> ExecutorReport:
         fn, inputs, executor = pickle.loads(self.program)
@@ -50,7 +51,9 @@ class Job:
             try:
                 device = "cuda" if self.to_cuda else None
                 reference = stack.enter_context(
-                    reference_for(fn, inputs, self.plan.seed, default_device=device)
+                    reference_for(
+                        fn, inputs, self.plan.seed, default_device=device, may_fail=self.fails_in_eager
+                    )
                 )
             except ProgramError as error:
                 where = simulator.DEVICE_NAME if simulator.is_installed() else None
