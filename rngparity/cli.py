@@ -5,6 +5,7 @@ Each subcommand imports what it needs, so that `--help` and `simulate` do not wa
 
 import argparse
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import NoReturn
 
 from rngparity.errors import RngParityError, UsageError
 
-CLEAN, FINDINGS, MISUSE = 0, 1, 2
+CLEAN, FINDINGS, MISUSE, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,11 +43,58 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"rngparity {version('rngparity')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary, declare in (
+        ("fuzz", "search generated programs for faults, and shrink each to a script", _declare_fuzz),
         ("simulate", "run an unchanged CUDA script on the simulated device", _declare_simulate),
         ("verify-gpu", "compare the simulated device with this machine's GPU", _declare_verify_gpu),
     ):
         declare(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
+
+
+def _duration(text: str) -> float:
+    found = re.fullmatch(r"(\d*\.?\d+)([smh]?)", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is no duration such as 90, 90s, 10m or 2h")
+    return float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1)
+
+
+def _declare_fuzz(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "NAME is a built-in executor, or MODULE:ATTRIBUTE of your own. MODE is pin_eager, pin_philox or, for "
+        "nvfuser_direct, explicit. SHARE is the fraction of the programs that it gets."
+    )
+    add = parser.add_argument
+    add("-e", "--executors", nargs="+", action="extend", metavar="NAME[+MODE][@SHARE]", help="(default: all)")
+    add("-n", "--examples", type=int, metavar="N", help="stop after N programs (default: 100, unless --time)")
+    add("-t", "--time", type=_duration, dest="seconds", metavar="TIME", help="stop after 90s, 10m or 2h")
+    add("--seed", type=int, default=0, help="chooses the programs and their numbers (default: 0)")
+    add("--start", type=int, default=0, metavar="N", help="begin with the seed's program N (default: 0)")
+    add("-j", "--workers", type=int, default=1, metavar="N", help="compiles to run at once (default: 1)")
+    add("-o", "--output", default="fuzz-findings", dest="directory", help="(default: %(default)s)")
+    add("--timeout", type=_duration, default=120, metavar="TIME", help="for one compile (default: 120s)")
+    add("--variants", type=int, default=2, metavar="N", help="to run of each program (default: 2)")
+    add(
+        "--values-share",
+        type=float,
+        default=0.02,
+        metavar="SHARE",
+        help="of programs that also get the values property in full (default: %(default)s)",
+    )
+    add("--no-shrink", action="store_false", dest="shrink", help="write each fault's script as it was found")
+    parser.set_defaults(run=_fuzz)
+
+
+def _fuzz(options: argparse.Namespace) -> int:
+    from rngparity.fuzzing.campaign import DEFAULT_EXAMPLES, fuzz
+    from rngparity.fuzzing.command import interrupted_by_termination, showing_progress
+
+    sys.path.append("")  # a user's executor may lie in the working directory
+    settings = {name: value for name, value in vars(options).items() if name != "run"}
+    examples = options.examples or (None if options.seconds else DEFAULT_EXAMPLES)
+    with interrupted_by_termination(), showing_progress(examples, options.seconds) as show:
+        results = fuzz(**settings, on_progress=show)
+    print(f"{results}\n\nThe scripts and summary.json are in {options.directory}")
+    return INTERRUPTED if results.interrupted else CLEAN if results.ok else FINDINGS
 
 
 def _declare_simulate(parser: argparse.ArgumentParser) -> None:

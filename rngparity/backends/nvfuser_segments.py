@@ -35,6 +35,17 @@ class Segment:
         return f"{self.scheduler}({', '.join([*self.reductions, draws])})"
 
 
+def is_recut(first: Iterable[Iterable[Segment]], second: Iterable[Iterable[Segment]]) -> bool:
+    """Whether the fusions of two variants ran as other kernels, or in another order.
+
+    A kernel that has lost an unused draw is still that kernel, and what nvFuser hands to PyTorch is none.
+    """
+    a, b = ([s for fusion in cuts for s in fusion if s.scheduler != "expr_eval"] for cuts in (first, second))
+    if [(s.scheduler, s.reductions) for s in a] != [(s.scheduler, s.reductions) for s in b]:
+        return max(len(a), len(b)) > 1
+    return {(x.draws > y.draws) - (x.draws < y.draws) for x, y in zip(a, b, strict=True)} >= {1, -1}
+
+
 @contextmanager
 def recording_segments() -> Iterator[list[tuple[Segment, ...]]]:
     """Yield a list that gets the segments, in launch order, of each fusion executed inside the block.

@@ -1,5 +1,6 @@
 """Streams are the same across variants that nvFuser really cut differently."""
 
+from rngparity.backends.nvfuser_segments import is_recut
 from rngparity.properties import outputs, requires_grad
 from rngparity.properties.contrast import Contrast, contrast, judge
 from rngparity.properties.tally import Tally
@@ -23,10 +24,6 @@ def check(trial: Trial, tally: Tally) -> None:
 
 
 def _is_recut(trial: Trial, found: Contrast) -> bool:
-    """One kernel that has lost an unused draw is still one kernel: only a moved boundary counts."""
-    cuts = [side.run(trial, found.seed).evidence.cuts or () for side in (found.first, found.second)]
-    first, second = ([segment for fusion in cut for segment in fusion] for cut in cuts)
-    if [segment.scheduler for segment in first] != [segment.scheduler for segment in second]:
-        return max(len(first), len(second)) > 1
-    shifts = {(a.draws > b.draws) - (a.draws < b.draws) for a, b in zip(first, second, strict=True)}
-    return shifts >= {1, -1}
+    return is_recut(
+        *(side.run(trial, found.seed).evidence.cuts or () for side in (found.first, found.second))
+    )

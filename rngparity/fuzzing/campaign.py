@@ -1,0 +1,194 @@
+"""`fuzz`: give programs to executors until the budget is spent."""
+
+import math
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate, count
+from pathlib import Path
+
+import torch
+from hypothesis.strategies import SearchStrategy
+
+from rngparity.errors import UsageError
+from rngparity.fuzzing import targets
+from rngparity.fuzzing.cases import variants
+from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
+from rngparity.fuzzing.jobs import Screen
+from rngparity.fuzzing.journal import Journal
+from rngparity.fuzzing.pool import Pool, Task, is_simulated
+from rngparity.fuzzing.results import Coverage, Results
+from rngparity.fuzzing.targets import Target
+from rngparity.fuzzing.triage import Triage, checked, screened
+from rngparity.generators import checked_seed
+from rngparity.programs import Program
+from rngparity.simulator import DEVICE_NAME
+
+DEFAULT_EXAMPLES = 100
+_SPARE_VARIANTS = 2
+"""Tried when a variant is refused, or when nvFuser cuts all alike."""
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1), however few there are
+_SECONDS_BETWEEN_SUMMARIES = 5
+
+
+@dataclass(frozen=True)
+class _Settings:
+    examples: int | None
+    seconds: float | None
+    seed: int
+    start: int
+    variants: int
+    values_share: float
+    shrink: bool
+
+
+def fuzz(
+    executors: Iterable[str] | str | None = None,
+    *,
+    directory: str | Path = "fuzz-findings",
+    examples: int | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    start: int = 0,
+    workers: int = 1,
+    timeout: float = 120,
+    variants: int = 2,
+    values_share: float = 0.02,
+    shrink: bool = True,
+    strategy: SearchStrategy[Program] | None = None,
+    on_progress: Callable[[Results], None] = lambda _: None,
+) -> Results:
+    """Run a campaign, and write a script for each distinct fault into `directory` as it is found.
+
+    Ctrl-C ends it early, and the results say so.
+
+    Args:
+        executors: Each is `NAME[+MODE][@SHARE]`. None means all that are available.
+        examples, seconds: The budget, whichever ends first. With neither, 100 programs.
+        start: The number of the first program, to continue a campaign or to repeat a part of it.
+        timeout: Seconds for one compile, after which it counts as a hang.
+        variants: How many of each program are run, itself included.
+        values_share: The share of programs that also get the `values` property in full.
+        strategy: The programs, if not `rngparity.strategies.programs` in mixed sizes.
+    """
+    chosen = _targets(executors)
+    for name, number, least in (
+        ("examples", examples, 1),
+        ("workers", workers, 1),
+        ("variants", variants, 1),
+        ("start", start, 0),
+    ):
+        if (number is not None or name != "examples") and (not isinstance(number, int) or number < least):
+            raise UsageError(f"{name} must be an integer of at least {least}, not {number!r}")
+    for name, span in ("the time budget", 1 if seconds is None else seconds), ("timeout", timeout):
+        if not isinstance(span, int | float) or not 0 < span < math.inf:
+            raise UsageError(f"{name} must be a positive number of seconds, not {span!r}")
+    if not isinstance(values_share, int | float) or not 0 <= values_share <= 1:
+        raise UsageError(f"the share for the values property must be from 0 to 1, not {values_share!r}")
+    if examples is None and seconds is None:
+        examples = DEFAULT_EXAMPLES
+    settings = _Settings(examples, seconds, checked_seed(seed), start, variants, values_share, shrink)
+    campaign = _Campaign(chosen, settings, strategy, Journal(Path(directory)))
+    return campaign.run(Pool(workers, timeout), on_progress)
+
+
+def _targets(given: Iterable[str] | str | None) -> list[Target]:
+    if given is None:
+        return targets.default_targets()
+    chosen = [targets.parse(each) for each in ([given] if isinstance(given, str) else given)]
+    names = [target.name for target in chosen]
+    if not names or len(set(names)) < len(names):
+        raise UsageError(f"name one or more executors, each once, not {names}")
+    return chosen
+
+
+class _Campaign:
+    def __init__(
+        self,
+        chosen: list[Target],
+        settings: _Settings,
+        strategy: SearchStrategy[Program] | None,
+        journal: Journal,
+    ) -> None:
+        self._targets, self._settings, self._journal = chosen, settings, journal
+        coverage = {t.name: Coverage(_device_name(t), t.executor.traits.segments) for t in chosen}
+        self._results = Results(settings.seed, coverage)
+        steered = any(each.has_segments for each in coverage.values())
+        self._source = ProgramSource(
+            mixed_sizes() if strategy is None else strategy, settings.seed, steer_to_cuts=steered
+        )
+        self._triage = Triage(self._results, journal, lambda: settings.shrink and self._has_time())
+        self._follow_ups: deque[Task[None]] = deque()
+        self._began = self._last_summary = time.monotonic()
+
+    def run(self, pool: Pool, on_progress: Callable[[Results], None]) -> Results:
+        results, exploring = self._results, self._explorations()
+
+        def update(*, finally_: bool = False) -> None:
+            now = time.monotonic()
+            results.seconds = now - self._began
+            results.workers_started, results.peak_bytes = pool.starts, pool.peak_bytes
+            if finally_ or now - self._last_summary > _SECONDS_BETWEEN_SUMMARIES:
+                self._journal.write_summary(results)
+                self._last_summary = now
+            on_progress(results)
+
+        self._journal.write_summary(results)  # a directory that cannot be written to is refused at once
+        try:
+            with pool:
+                pool.run(
+                    lambda: self._follow_ups.popleft() if self._follow_ups else next(exploring, None), update
+                )
+        except KeyboardInterrupt:
+            results.interrupted = True
+        finally:
+            update(finally_=True)
+        return results
+
+    def _has_time(self) -> bool:
+        return self._settings.seconds is None or time.monotonic() - self._began < self._settings.seconds
+
+    def _explorations(self) -> Iterator[Task[None]]:
+        """Shares lie end to end on a circle, so that those that add up to 1 part the programs among them."""
+        arcs = list(zip(self._targets, accumulate(target.share for target in self._targets), strict=True))
+        for number in count(self._settings.start):
+            if self._results.programs == self._settings.examples or not self._has_time():
+                return
+            if takers := [
+                target for target, end in arcs if (end - (number + 0.5) * _GOLDEN) % 1 < target.share
+            ]:
+                before = time.thread_time()
+                program = self._source.program(number)
+                cost = (time.thread_time() - before) / len(takers)
+                self._results.programs += 1
+                for target in takers:
+                    if self._has_time():
+                        self._results.coverage[target.name].seconds["harness"] += cost
+                        yield self._explore(target, program, number)
+
+    def _explore(self, target: Target, program: Program, number: int) -> Task[None]:
+        settings, coverage = self._settings, self._results.coverage[target.name]
+        chance = random.Random(f"{settings.seed} {number} variants")
+        seed = chance.randrange(2**31)
+        runs = [program, *variants(program, target.executor.traits, chance)][
+            : settings.variants + _SPARE_VARIANTS
+        ]
+        screening = yield from screened(Screen(target, runs, settings.variants, seed))
+        coverage.add(screening, needs_contrast=settings.variants > 1)
+        symptoms = screening.symptoms
+        # Where the screen has found a fault already, the property would only find it again.
+        if chance.random() < settings.values_share and screening.judged and self._has_time():
+            if not any(symptom.kind.property in ("values", "backward") for symptom in symptoms):
+                symptoms += yield from checked(target, program, seed)
+                coverage.checked_in_full += 1
+        for symptom in {symptom.kind: symptom for symptom in reversed(symptoms)}.values():
+            if follow_up := self._triage.note(target, symptom, number, seed):
+                self._follow_ups.append(follow_up)
+
+
+def _device_name(target: Target) -> str:
+    if target.device == "cpu":
+        return "CPU"
+    return DEVICE_NAME if is_simulated(target.device) else torch.cuda.get_device_name()

@@ -1,0 +1,56 @@
+"""A campaign's programs. Program n of a seed is always the same, and takes no memory of the others."""
+
+import random
+
+import hypothesis
+from hypothesis import strategies as st
+
+from rngparity.errors import UsageError
+from rngparity.programs import Program
+from rngparity.strategies import programs
+
+# (max_draws, max_ops). Compiling and shrinking both cost in proportion to size, so most programs are small.
+_SIZES = [(3, 5), (3, 5), (3, 7), (4, 8), (4, 8), (5, 10), (6, 10), (8, 12)]
+_BYTES = 4096
+_ATTEMPTS = 200
+
+
+def mixed_sizes() -> st.SearchStrategy[Program]:
+    sized = [programs(max_draws=draws, max_ops=ops) for draws, ops in _SIZES]
+    return st.sampled_from(sized).flatmap(lambda strategy: strategy)
+
+
+class ProgramSource:
+    """Hypothesis is fed random bytes: its own search mutates earlier examples, and repeats much of each."""
+
+    def __init__(self, strategy: st.SearchStrategy[Program], seed: int, *, steer_to_cuts: bool) -> None:
+        self._seed, self._steer_to_cuts = seed, steer_to_cuts
+        self._drawn: list[Program] = []
+
+        @hypothesis.settings(database=None, deadline=None)
+        @hypothesis.given(strategy)
+        def keep(program: Program) -> None:
+            self._drawn.append(program)
+
+        self._feed = keep.hypothesis.fuzz_one_input  # type: ignore[attr-defined]
+
+    def program(self, number: int) -> Program:
+        chance = random.Random(f"{self._seed} {number}")
+        for _ in range(_ATTEMPTS):
+            self._feed(chance.randbytes(_BYTES))
+            if self._drawn:
+                program = self._drawn.pop()
+                if not isinstance(program, Program):
+                    raise UsageError(f"the strategy must give generated programs, not {program!r:.80}")
+                # Some single kernels stay: the order of draws within one matters too.
+                if not self._steer_to_cuts or needs_several_kernels(program) or chance.random() < 0.15:
+                    return program
+        raise UsageError(f"the strategy gave no program in {_ATTEMPTS} attempts")
+
+
+def needs_several_kernels(program: Program) -> bool:
+    """A guess: nvFuser parts outputs of different shapes, and different reductions."""
+    steps = [step for value, step in program.numbered_steps.items() if value in program.live]
+    reductions = {step.op for step in steps if step.definition.role in ("reduction", "normalisation")}
+    is_forced = any(step.op in ("boundary", "matmul") for step in steps)
+    return is_forced or len(reductions) > 1 or len({program.shapes[value] for value in program.outputs}) > 1

@@ -1,0 +1,124 @@
+"""Run tasks on worker processes.
+
+A task is a generator that yields jobs and is sent their results. Tasks all run in the caller's thread, so
+they share state without locks; other threads only wait for workers.
+"""
+
+import pickle
+from collections.abc import Callable, Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from rngparity import simulator
+from rngparity.backends.requirements import has_gpu
+from rngparity.errors import RngParityError
+from rngparity.fuzzing.jobs import Job, serve
+from rngparity.programs import Program
+from rngparity.workers.process import Worker, WorkerFailure
+
+T = TypeVar("T")
+Task = Generator[Job, Any, T]
+
+MEMORY_ALLOWANCE = 400 * 2**20
+"""Compilers leak. A worker that has grown by this many bytes since its executors warmed up is replaced."""
+
+
+@dataclass(frozen=True)
+class Death:
+    """Sent in place of a result: the worker crashed or hung, while it had this variant if any."""
+
+    message: str
+    variant: Program | None
+
+
+class _Process:
+    """A worker that is started when needed, and replaced when dead or bloated."""
+
+    def __init__(self, simulated: bool, timeout: float) -> None:
+        self._simulated, self._timeout = simulated, timeout
+        self._worker: Worker | None = None
+        self._warm: set[str] = set()
+        self._warm_bytes = self.peak_bytes = self.starts = 0
+        self._is_closed = False
+
+    def run(self, job: Job) -> Any:
+        if self._worker is None or not self._worker.is_usable:
+            self._worker, self._warm = Worker(simulated=self._simulated), set()
+            self.starts += 1
+        if self._is_closed:
+            self._worker.close()
+        variants: list[Program | None] = [None]
+        try:
+            task = pickle.dumps(partial(serve, job))
+            result, held = self._worker.call(task, lambda _, variant: variants.append(variant), self._timeout)
+        except WorkerFailure as failure:
+            if "could not run it" in str(
+                failure
+            ):  # the fuzzer's own error, which must not pass for a finding
+                raise RngParityError(f"{failure}; the program was {variants[-1]!r}") from None
+            return Death(str(failure), variants[-1])
+        self.peak_bytes = max(self.peak_bytes, held)
+        if job.target.name not in self._warm:
+            self._warm.add(job.target.name)
+            self._warm_bytes = held
+        elif held > self._warm_bytes + MEMORY_ALLOWANCE:
+            self._worker.close()
+        return result
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._worker is not None:
+            self._worker.close()
+
+
+class Pool:
+    """Each lane runs one job at a time. It has a worker for the CPU, and another if the GPU is simulated."""
+
+    def __init__(self, lanes: int, timeout: float) -> None:
+        self._idle = [{kind: _Process(kind, timeout) for kind in (False, True)} for _ in range(lanes)]
+        self._processes = [process for lane in self._idle for process in lane.values()]
+        self._threads = ThreadPoolExecutor(lanes)
+        self._busy: dict[Future[Any], tuple[Task[None], dict[bool, _Process]]] = {}
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.close()
+        self._threads.shutdown()
+        for task, _lane in self._busy.values():
+            task.close()
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(process.peak_bytes for process in self._processes)
+
+    @property
+    def starts(self) -> int:
+        return sum(process.starts for process in self._processes)
+
+    def run(self, next_task: Callable[[], Task[None] | None], on_tick: Callable[[], None]) -> None:
+        """Until there is no task to start and none is running."""
+        while True:
+            while self._idle and (task := next_task()) is not None:
+                self._resume(task, self._idle.pop(), None)
+            if not self._busy:
+                return
+            for future in wait(self._busy, timeout=1, return_when=FIRST_COMPLETED).done:
+                self._resume(*self._busy.pop(future), future.result())
+            on_tick()
+
+    def _resume(self, task: Task[None], lane: dict[bool, _Process], result: Any) -> None:
+        try:
+            job = task.send(result)
+        except StopIteration:
+            self._idle.append(lane)
+            return
+        self._busy[self._threads.submit(lane[is_simulated(job.target.device)].run, job)] = task, lane
+
+
+def is_simulated(device: str) -> bool:
+    return device == "cuda" and (simulator.is_installed() or not has_gpu())

@@ -1,0 +1,241 @@
+"""A symptom as a script that fails by itself, and needs only the libraries at fault.
+
+There may be several ways to show one, plainest first. A worker runs them, and the first that fails is kept.
+"""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rngparity.fuzzing.cases import Symptom, shared_outputs
+from rngparity.fuzzing.crashes import CRASHED
+from rngparity.fuzzing.targets import Target
+from rngparity.programs import Program, function, fusion_source
+from rngparity.programs.evaluation import coarsest_eps
+from rngparity.programs.inputs import EXAMPLE_SOURCE, example_sources
+
+_THUNDER = "import thunder"
+# For each built-in executor, its imports and how it compiles the function `{0}`.
+RECIPES: dict[str, tuple[tuple[str, ...], str]] = {
+    "eager": ((), "{0}"),
+    "dynamo": ((), 'torch.compile({0}, backend="eager")'),
+    "aot_eager": ((), 'torch.compile({0}, backend="aot_eager")'),
+    "inductor": ((), "torch.compile({0})"),
+    "inductor_fallback": ((), 'torch.compile({0}, options={{"fallback_random": True}})'),
+    "cudagraphs": ((), 'torch.compile({0}, mode="reduce-overhead")'),
+    "thunder": ((_THUNDER,), "thunder.jit({0}, executors=[])"),
+    "thunder_compile": ((_THUNDER,), 'thunder.jit({0}, executors=["torchcompile"])'),
+    "thunderfx": (("from thunder.dynamo import thunderfx",), "thunderfx({0})"),
+    "nvfuser": ((_THUNDER,), 'thunder.jit({0}, executors=["nvfuser"])'),
+}
+
+_GRADIENTS = """\
+def gradients(outputs, inputs):
+    roots = {at: output for at, output in enumerate(outputs) if output.requires_grad}
+    torch.autograd.backward([*roots.values()], [example(root.shape, at).to(root) for at, root in roots.items()])
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs if x.requires_grad]
+"""
+
+
+@dataclass(frozen=True)
+class _Writer:
+    """Writes the parts of one script. Its variants are `program`, or else `first` and `second`."""
+
+    target: Target
+    programs: Sequence[Program]
+    seed: int
+
+    @property
+    def names(self) -> list[str]:
+        return ["program"] if len(self.programs) == 1 else ["first", "second"]
+
+    @property
+    def is_raw(self) -> bool:
+        return self.target.executor.traits.lowers_programs
+
+    @property
+    def reseed(self) -> str:
+        return f"torch.manual_seed({self.seed})"
+
+    @property
+    def tolerance(self) -> str:
+        share = max(2e-4, 4 * max(map(coarsest_eps, self.programs)))
+        return f"rtol={share:.1g}, atol={share:.1g}"
+
+    def call(self, result: str, variant: int = 0, *, compile: bool = True) -> list[str]:
+        """Statements that leave a seeded call's inputs in `args` and its outputs in `result`."""
+        program, name = self.programs[variant], self.names[variant]
+        tensors = example_sources(program.inputs, self.target.device)
+        inputs = [f"args = [{', '.join(tensors)}]"]
+        if len(inputs[0]) > 100:
+            inputs = ["args = [", *(f"    {tensor}," for tensor in tensors), "]"]
+        compiling = [f"compiled = {self._compiled(name)}"] * compile
+        return [*inputs, *compiling, self.reseed, f"{result} = {self.again if compile else name + '(*args)'}"]
+
+    @property
+    def again(self) -> str:
+        if not self.is_raw:
+            return "compiled(*args)"
+        return f"compiled([*args, {self.seed}, 0])" if self.target.mode else "compiled(args)"
+
+    def close(self, observed: str, expected: str, *, dtypes: bool = True) -> str:
+        unchecked = "" if dtypes else ", check_dtype=False"
+        return f"torch.testing.assert_close({observed}, {expected}, {self.tolerance}{unchecked})"
+
+    def script(self, body: Sequence[str], *helpers: str) -> str:
+        named = list(zip(self.programs, self.names, strict=True))
+        if self.is_raw:
+            imports = ["import torch", fusion_source.IMPORT]
+            explicit = self.target.mode is not None
+            functions = [fusion_source.definition(p, explicit=explicit, name=name) for p, name in named]
+        else:
+            imports = [*function.imports(self.programs[0]), *self._imports()]
+            functions = [function.definitions(program, name) for program, name in named]
+        imports.sort(key=lambda line: (line.startswith("from"), line))
+        parts = ["\n".join(imports) + "\n", *functions, *helpers, EXAMPLE_SOURCE, "\n".join(body) + "\n"]
+        return "\n\n".join(parts)
+
+    def _imports(self) -> list[str]:
+        module, is_users, _ = self.target.base.partition(":")
+        if self.target.pin:
+            return ["import rngparity", *[f"import {module}"] * bool(is_users)]
+        return [f"import {module}"] if is_users else list(RECIPES[module][0])
+
+    def _compiled(self, name: str) -> str:
+        base = self.target.base
+        if self.is_raw:
+            return f"{name}().execute"
+        if self.target.pin:
+            executor = base.replace(":", ".") if ":" in base else repr(base)
+            return f"rngparity.pin({name}, {executor}, {self.target.pin!r})"
+        return f"{base.replace(':', '.')}.compile({name})" if ":" in base else RECIPES[base][1].format(name)
+
+
+def with_heading(script: str, heading: str) -> str:
+    """As comments, so that no compiler's message can become code."""
+    lines = [re.sub(r"[\x00-\x1f]", " ", line) for line in heading.splitlines()]
+    wrapped = [part for line in lines for part in (textwrap.wrap(line, 108) if len(line) > 140 else [line])]
+    return "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + script
+
+
+def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
+    kind, program = symptom.kind, symptom.case.first
+    w = _Writer(target, symptom.case.programs, seed)
+    trains = program.requires_grad and not w.is_raw
+    if kind.cause == CRASHED:
+        yield w.script(w.call("outputs"))
+        if trains:
+            yield w.script([*w.call("outputs"), "gradients(outputs, args)"], _GRADIENTS)
+    elif len(w.programs) == 2:
+        yield _between_variants(w)
+    elif kind.property == "replay":
+        yield w.script([*w.call("outputs"), w.reseed, w.close(w.again, "outputs")])
+    elif kind.property == "fresh":
+        yield w.script([*w.call("outputs"), f"assert not all(map(torch.equal, outputs, {w.again}))"])
+    elif kind.property == "backward":
+        yield _redrawn(w)
+    elif kind.property == "independence":
+        yield from _merged(w, symptom)
+    elif kind.detail == "types":
+        types = ", ".join(
+            f"({t.shape}, torch.{t.dtype})" for t in (program.types[v] for v in program.outputs)
+        )
+        check = f"assert types == [{types}], types"
+        yield w.script([*w.call("outputs"), "types = [(tuple(t.shape), t.dtype) for t in outputs]", check])
+    else:
+        if not w.is_raw and (target.executor.matches_eager or not program.live_draws) and not symptom.streams:
+            yield from _against_eager(w, gradients=kind.detail == "gradients")
+        if symptom.streams or not program.live_draws:
+            yield _against_reference(w, symptom)
+
+
+def through_check(target: Target, symptom: Symptom, seed: int) -> str:
+    """For a symptom that no plain script shows."""
+    program = symptom.case.first
+    module, is_users, _ = target.base.partition(":")
+    executor = target.base.replace(":", ".") if is_users else repr(target.base)
+    if target.mode == "explicit":
+        executor = f'rngparity.executor({executor}, offsets="explicit")'
+    properties = [symptom.kind.property] if symptom.kind.property == "values" else None
+    options = f"executors=[{executor}], properties={properties}, seed={seed}, pin={target.pin!r}"
+    lines = [*[f"import {module}"] * bool(is_users), "import rngparity"]
+    lines += ["from rngparity.programs import Input, Program, Step", ""]
+    lines += [f"# {line}".rstrip() for line in function.definitions(program).splitlines()]
+    return "\n".join([*lines, f"p = {program!r}", f"rngparity.assert_parity(p.fn, p.args, {options})", ""])
+
+
+def _between_variants(w: _Writer) -> str:
+    first, second = w.programs
+    pairs = [
+        (first.outputs.index(value), second.outputs.index(value)) for value in shared_outputs(first, second)
+    ]
+    checks = [w.close(f"two[{b}]", f"one[{a}]") for a, b in pairs]
+    return w.script([*w.call("one", 0), "", *w.call("two", 1), "", *checks])
+
+
+def _redrawn(w: _Writer) -> str:
+    body = [
+        *w.call("outputs"),
+        "expected = gradients(outputs, args)",
+        "",
+        *w.call("outputs"),
+        "torch.rand(100, device=args[0].device)  # other code draws between forward and backward",
+        w.close("gradients(outputs, args)", "expected"),
+    ]
+    return w.script(body, _GRADIENTS)
+
+
+def _against_eager(w: _Writer, *, gradients: bool) -> Iterator[str]:
+    eager, own = w.call("expected", compile=False), w.call("outputs")
+    if gradients:
+        eager.append("expected = gradients(expected, args)")
+        yield w.script([*eager, "", *own, w.close("gradients(outputs, args)", "expected")], _GRADIENTS)
+        return
+    yield w.script([*eager, "", *own, w.close("outputs", "expected")])
+    following = "torch.rand(4, device=args[0].device)"
+    check = w.close(following, "following") + "  # what the caller draws next"
+    yield w.script([*eager, f"following = {following}", "", *own, check])
+
+
+def _merged(w: _Writer, symptom: Symptom) -> Iterator[str]:
+    program, pair = symptom.case.first, symptom.draws
+    if program.shapes[pair[0]] == program.shapes[pair[1]]:
+        is_mask = any(program.numbered_steps[draw].definition.role == "mask" for draw in pair)
+        a, b = ("outputs[0] != 0", "outputs[1] != 0") if is_mask else ("outputs[0]", "outputs[1]")
+        for returned in pair, dict.fromkeys(pair + program.outputs):
+            showing = _Writer(w.target, [program.returning(returned)], w.seed)
+            check = f'assert not torch.equal({a}, {b}), "two draws got the same numbers"'
+            yield showing.script([*showing.call("outputs"), check])
+    same = f"all(torch.allclose(a.double(), b, {w.tolerance}) for a, b in zip(outputs, expected))"
+    message = (
+        f"{' and '.join(f's{draw}' for draw in pair)}, made of the same random numbers, give the outputs"
+    )
+    yield w.script([*_on_streams(w, symptom), f'assert not {same}, "{message}"'], _reference(program))
+
+
+def _against_reference(w: _Writer, symptom: Symptom) -> str:
+    body, reference = _on_streams(w, symptom), _reference(symptom.case.first)
+    if symptom.kind.detail != "gradients":
+        return w.script([*body, w.close("list(outputs)", "list(expected)", dtypes=False)], reference)
+    check = w.close("gradients(outputs, args)", "gradients(expected, wide)", dtypes=False)
+    return w.script([*body, check], reference, _GRADIENTS)
+
+
+def _reference(program: Program) -> str:
+    return function.on_streams(program, "reference")
+
+
+def _on_streams(w: _Writer, symptom: Symptom) -> list[str]:
+    """Leaves the executor's results in `outputs`, and those in float64 on the same streams in `expected`."""
+    program = symptom.case.first
+    lines = [
+        *w.call("outputs"),
+        "",
+        "wide = [x.detach().double().requires_grad_(x.requires_grad) for x in args]",
+    ]
+    for draw in program.live_draws:
+        numbers = re.sub(r"(\.\d{6})\d+", r"\1", repr(symptom.streams[draw]))
+        lines += textwrap.wrap(f"s{draw} = wide[0].new_tensor({numbers})", 108, subsequent_indent="    ")
+    streams = "".join(f", s{draw}" for draw in program.live_draws)
+    return [*lines, f"expected = reference(*wide{streams})"]

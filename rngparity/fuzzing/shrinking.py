@@ -1,0 +1,188 @@
+"""Shrink a case by editing the program itself.
+
+Hypothesis's shrinker works on the choices behind a program, and needs hundreds of trials, of which each
+is a compile here. Edits of the steps need a few dozen. Every edit makes `size` smaller, so the search ends.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rngparity.errors import UsageError
+from rngparity.fuzzing.cases import Case, Symptom, shared_outputs
+from rngparity.programs import Input, Program, Step
+from rngparity.programs.inputs import LAYOUTS
+from rngparity.programs.ops import DTYPES, OPS
+from rngparity.programs.tameness import is_tame
+
+Edit = Callable[[Program], Program]
+
+_PLAIN_OPS = ("uniform", "mul", "add", "sub", "neg", "scale")
+_SMALL = (4, 8)
+
+
+def size(case: Case) -> tuple[int, ...]:
+    steps, inputs = case.first.steps, [given for program in case.programs for given in program.inputs]
+    return (
+        len(steps),
+        sum(len(program.outputs) + len(program.cuts) for program in case.programs),
+        sum(step.checkpointed + step.after_break + list(OPS).index(step.op) for step in steps),
+        len(inputs),
+        sum(x.requires_grad + DTYPES.index(x.dtype) + list(LAYOUTS).index(x.layout) for x in inputs),
+        sum(len(given.shape) * 1000 + given.type.size for given in inputs),
+    )
+
+
+def simpler(symptom: Symptom) -> Iterator[Case]:
+    """Valid and tame cases one edit away, the boldest first."""
+    case = symptom.case
+    for edit in _edits(case, symptom.draws):
+        if (
+            (edited := _applied(case, edit))
+            and size(edited) < size(case)
+            and all(map(is_tame, edited.programs))
+        ):
+            yield edited
+
+
+def features(case: Case) -> frozenset[str]:
+    """What sets a program apart from the plainest."""
+    inputs = {word for given in case.first.inputs for word in (given.dtype, given.layout)}
+    return frozenset(inputs.union(*map(_features_of, case.first.steps)) - {"float32", "contiguous"})
+
+
+def without(case: Case, unwanted: Collection[str]) -> Case | None:
+    """The case with one of these features taken out wholly, or None if none of them can be."""
+    for feature in sorted(unwanted):
+        rest = _applied(case, partial(_without_feature, feature))
+        if rest and feature not in features(rest) and all(map(is_tame, rest.programs)):
+            return rest
+    return None
+
+
+def _features_of(step: Step) -> set[str]:
+    role = step.definition.role
+    op = role if role in ("write", "alias", "reduction") else step.op
+    return {op, *["checkpoint"] * step.checkpointed, *["graph break"] * step.after_break} - {*_PLAIN_OPS}
+
+
+def _without_feature(feature: str, program: Program) -> Program:
+    if feature in DTYPES or feature in LAYOUTS:
+        return _with_inputs(
+            program, **{"dtype": "float32"} if feature in DTYPES else {"layout": "contiguous"}
+        )
+    if feature in ("checkpoint", "graph break"):
+        return _with_steps(program, program.numbered_steps, checkpointed=False, after_break=False)
+    for value, step in reversed(program.numbered_steps.items()):
+        if feature in _features_of(step):
+            program = _bypassing(program, value, step.arguments[0])
+    return program
+
+
+def _applied(case: Case, edit: Edit) -> Case | None:
+    """Variants must stay different, and keep an output in common."""
+    try:
+        edited = case.edited(edit)
+        mentioned = {v for program in edited.programs for v in program.outputs}
+        mentioned.update(argument for step in edited.first.steps for argument in step.arguments)
+        edited = edited.edited(lambda program: program.keeping({*mentioned, *program.numbered_steps}))
+    except UsageError:
+        return None
+    first, last = edited.first, edited.programs[-1]
+    are_variants = first.steps == last.steps and len(set(edited.programs)) == len(edited.programs)
+    returns_results = all(min(program.outputs) >= len(program.inputs) for program in edited.programs)
+    return edited if are_variants and returns_results and shared_outputs(first, last) else None
+
+
+def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
+    program = case.first
+    steps = program.numbered_steps
+    outputs = list(dict.fromkeys(value for each in case.programs for value in each.outputs))
+
+    def only(kept: Collection[int], spared: Collection[int]) -> Edit:
+        needed = _needed(program, [*program.returning(kept).live, *spared])
+        return lambda each: each.returning(v for v in each.outputs if v in kept).keeping(needed)
+
+    telling = [value for value in outputs if not program.returning([value]).live.isdisjoint(suspects)]
+    selections = [[v] for v in telling or outputs] + [telling or outputs, outputs]
+    selections += [[v for v in outputs if v != dropped] for dropped in outputs if len(outputs) > 1]
+    for kept in selections:
+        yield only(kept, suspects)
+    yield lambda each: _with_inputs(_with_steps(each, steps, checkpointed=False, after_break=False), **_PLAIN)
+    for value, step in reversed(steps.items()):
+        for stand_in in dict.fromkeys([*reversed(step.arguments), 0]):
+            yield partial(_bypassing, value=value, stand_in=stand_in)
+    for dropped in outputs:
+        yield partial(_not_returning, dropped)
+    for mark in "checkpointed", "after_break":
+        for chosen in [steps, *([value] for value in steps)]:
+            yield partial(_with_steps, values=chosen, **{mark: False})
+    for value, step in steps.items():
+        alike = [name for name in _PLAIN_OPS if OPS[name].arity == step.definition.arity]
+        plain = "uniform" if step.definition.is_draw else next(n for n in alike if not OPS[n].is_draw)
+        for name in [plain, *["add_"] * (step.definition.role == "write")]:
+            yield partial(_with_steps, values=[value], op=name, parameter=None)
+    for value in range(1, len(program.inputs)):
+        yield partial(_bypassing, value=value, stand_in=0)
+    for field, plainest in (*_PLAIN.items(), ("requires_grad", False)):
+        for position in [None, *range(len(program.inputs))]:
+            yield partial(_with_inputs, position=position, **{field: plainest})
+    yield lambda each: each.cut_after(())
+    yield _on_small_matrices
+
+
+_PLAIN: dict[str, Any] = {"dtype": "float32", "layout": "contiguous"}
+
+
+def _needed(program: Program, values: Iterable[int]) -> set[int]:
+    """With all that they refer to, if only for its shape."""
+    needed = set(values)
+    for value, step in reversed(program.numbered_steps.items()):
+        if value in needed:
+            needed.update(step.arguments)
+    return needed
+
+
+def _not_returning(dropped: int, program: Program) -> Program:
+    return program.returning(value for value in program.outputs if value != dropped)
+
+
+def _bypassing(program: Program, value: int, stand_in: int) -> Program:
+    """Whatever referred to the value refers to an earlier one instead."""
+
+    def renumbered(values: Iterable[int]) -> tuple[int, ...]:
+        return tuple(stand_in if old == value else old - (old > value) for old in values)
+
+    return Program(
+        (given for at, given in enumerate(program.inputs) if at != value),
+        (
+            replace(step, arguments=renumbered(step.arguments))
+            for at, step in program.numbered_steps.items()
+            if at != value
+        ),
+        dict.fromkeys(renumbered(program.outputs)),
+        dict.fromkeys(renumbered(program.cuts)),
+    )
+
+
+def _with_steps(program: Program, values: Collection[int], **changes: Any) -> Program:
+    steps = (
+        replace(step, **changes) if at in values else step for at, step in program.numbered_steps.items()
+    )
+    return replace(program, steps=tuple(steps))
+
+
+def _with_inputs(program: Program, position: int | None = None, **changes: Any) -> Program:
+    inputs = (replace(x, **changes) if position in (None, at) else x for at, x in enumerate(program.inputs))
+    return replace(program, inputs=tuple(inputs))
+
+
+def _on_small_matrices(program: Program) -> Program:
+    def small(given: Input) -> Input:
+        rank = max(len(each.shape) for each in program.inputs)
+        shape = (_SMALL[0], 1) if given.shape[-1] == 1 else _SMALL if len(given.shape) == rank else _SMALL[1:]
+        layout = "transposed" if given.layout == "channels_last" else given.layout
+        return replace(given, shape=shape, layout=layout)
+
+    return replace(program, inputs=tuple(map(small, program.inputs)))
