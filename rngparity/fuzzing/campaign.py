@@ -28,7 +28,8 @@ from rngparity.simulator import DEVICE_NAME
 
 DEFAULT_EXAMPLES = 100
 _SPARE_VARIANTS = 2
-"""Tried when a variant is refused, or when nvFuser cuts all alike."""
+"""Tried when a variant is refused, or when nvFuser cuts all alike and the campaign lags behind its goal."""
+_RECUT_GOAL = 0.6
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1), however few there are
 _SECONDS_BETWEEN_SUMMARIES = 5
 
@@ -175,14 +176,15 @@ class _Campaign:
         runs = [program, *variants(program, target.executor.traits, chance)][
             : settings.variants + _SPARE_VARIANTS
         ]
-        screening = yield from screened(Screen(target, runs, settings.variants, seed))
+        lags = coverage.has_segments and coverage.recut <= _RECUT_GOAL * coverage.programs
+        screening = yield from screened(Screen(target, runs, settings.variants, seed, until_recut=lags))
         coverage.add(screening, needs_contrast=settings.variants > 1)
         symptoms = screening.symptoms
         # Where the screen has found a fault already, the property would only find it again.
-        if chance.random() < settings.values_share and screening.judged and self._has_time():
-            if not any(symptom.kind.property in ("values", "backward") for symptom in symptoms):
-                symptoms += yield from checked(target, program, seed)
-                coverage.checked_in_full += 1
+        is_wrong = any(symptom.kind.property in ("values", "backward") for symptom in symptoms)
+        if chance.random() < settings.values_share and screening.judged and not is_wrong and self._has_time():
+            symptoms += yield from checked(target, program, seed)
+            coverage.checked_in_full += 1
         for symptom in {symptom.kind: symptom for symptom in reversed(symptoms)}.values():
             if follow_up := self._triage.note(target, symptom, number, seed):
                 self._follow_ups.append(follow_up)

@@ -1,14 +1,18 @@
 """Telling one crash from another by its message."""
 
 import re
+from typing import Literal
 
 from rngparity.fuzzing.cases import Case, Kind, Symptom
 from rngparity.programs import Program
 
 CRASHED = "crashed"
 
+Culprit = Literal["executor", "simulator", "fuzzer"]
+
+# Boilerplate, brackets, paths, and numbers other than the line of an assertion in C++.
 _PARTICULARS = re.compile(
-    r"please report a bug.*?/issues\.|\[[^\[\]]*\]|\{.*\}|<[^<>]*>|(?:/[\w.+-]+)+/|\b\w*(?<![\d:])(?<!\.cpp:)\d\w*"
+    r"please report a bug.*?/issues\.|\[[^\[\]]*\]|\{.*\}|<[^<>]*>|(?:/[\w.+-]+)+/|(?<!cpp:)\b\w*\d\w*"
 )
 
 
@@ -30,8 +34,8 @@ def crash(program: Program, message: str) -> Symptom:
     return Symptom(Kind("any", CRASHED, signature(message)), Case((program,)), message)
 
 
-def is_the_simulators(symptom: Symptom) -> bool:
-    """It met something that the simulated device does not model, which is no fault of the executor."""
-    return symptom.kind.cause == CRASHED and bool(
-        re.search("simulated device|SIMULATOR_ERROR", symptom.message)
-    )
+def culprit(symptom: Symptom) -> Culprit:
+    """What the simulated device does not model, and an error in the fuzzer, are not the executor's fault."""
+    if symptom.kind.cause == CRASHED and re.search("simulated device|SIMULATOR_ERROR", symptom.message):
+        return "simulator"
+    return "fuzzer" if symptom.message.startswith("the worker process could not run it") else "executor"

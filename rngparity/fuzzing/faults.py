@@ -16,7 +16,7 @@ from rngparity.suite.versions import installed_versions
 VAGUE_CAUSES = ("miscompiled", "unknown")
 """Many faults share these, so they are told apart by what their shrunk programs still hold."""
 
-Standing = Literal["new", "known", "simulator", "rounding"]
+Standing = Literal["new", "known", "rounding", "simulator", "fuzzer"]
 
 
 @dataclass
@@ -69,8 +69,8 @@ class Fault:
 
     @property
     def standing(self) -> Standing:
-        if crashes.is_the_simulators(self.symptom):
-            return "simulator"
+        if (culprit := crashes.culprit(self.symptom)) != "executor":
+            return culprit
         if self.values == "pass" and not self.script_fails:
             return "rounding"
         return "known" if self.known_as else "new"

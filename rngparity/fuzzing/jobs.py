@@ -1,4 +1,4 @@
-"""What a worker process does for the fuzzer. Uses private Dynamo names, to spare it work that nobody reads."""
+"""What a worker process does for the fuzzer. Uses private Dynamo names, to spare it needless work."""
 
 import gc
 import linecache
@@ -39,13 +39,15 @@ class Screen:
     variants: Sequence[Program]
     enough: int
     seed: int
+    until_recut: bool = False
 
     def run(self, emit: Emit) -> Screening:
         def on_compile(variant: Program) -> None:
             emit("ready")  # each variant has the whole timeout
             emit("compiling", variant)
 
-        return screen(self.target, self.variants, self.enough, self.seed, on_compile)
+        arguments = self.target, self.variants, self.enough, self.seed
+        return screen(*arguments, until_recut=self.until_recut, on_compile=on_compile)
 
 
 @dataclass(frozen=True)

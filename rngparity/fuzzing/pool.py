@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from rngparity import simulator
 from rngparity.backends.requirements import has_gpu
-from rngparity.errors import RngParityError
 from rngparity.fuzzing.jobs import Job, serve
 from rngparity.programs import Program
 from rngparity.workers.process import Worker, WorkerFailure
@@ -54,10 +53,6 @@ class _Process:
             task = pickle.dumps(partial(serve, job))
             result, held = self._worker.call(task, lambda _, variant: variants.append(variant), self._timeout)
         except WorkerFailure as failure:
-            if "could not run it" in str(
-                failure
-            ):  # the fuzzer's own error, which must not pass for a finding
-                raise RngParityError(f"{failure}; the program was {variants[-1]!r}") from None
             return Death(str(failure), variants[-1])
         self.peak_bytes = max(self.peak_bytes, held)
         if job.target.name not in self._warm:

@@ -42,13 +42,15 @@ class Coverage:
     seconds: Counter[str] = field(default_factory=Counter)
 
     def add(self, screening: Screening, needs_contrast: bool) -> None:
-        crashed = [symptom for symptom in screening.symptoms if symptom.kind.cause == crashes.CRASHED]
+        culprits = {
+            crashes.culprit(each) for each in screening.symptoms if each.kind.cause == crashes.CRASHED
+        }
         self.programs += 1
         self.variants += screening.judged
         self.streams += screening.decoded
         self.lost += not (screening.contrasts if needs_contrast else screening.judged)
-        self.refused += not all(map(crashes.is_the_simulators, crashed))
-        self.unsimulated += any(map(crashes.is_the_simulators, crashed))
+        self.refused += "executor" in culprits
+        self.unsimulated += "simulator" in culprits
         self.recut += bool(screening.recut)
         self.changed += any(symptom.kind.property in _STREAM_PROPERTIES for symptom in screening.symptoms)
         self.contrasted_by.update(set(screening.contrasts))
@@ -102,7 +104,7 @@ class Results:
     def ok(self) -> bool:
         """Every executor showed something, and no fault is new."""
         showed_nothing = any(each.why_it_showed_nothing for each in self.coverage.values())
-        return not showed_nothing and not any(fault.standing == "new" for fault in self.faults)
+        return not showed_nothing and not any(fault.standing in ("new", "fuzzer") for fault in self.faults)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if name not in ("coverage", "faults")}

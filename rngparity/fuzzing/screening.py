@@ -62,9 +62,11 @@ def screen(
     variants: Sequence[Program],
     enough: int,
     seed: int,
+    *,
+    until_recut: bool = False,
     on_compile: Callable[[Program], None] = lambda _: None,
 ) -> Screening:
-    """Run `enough` of the variants; go on while none has been compared, or nvFuser has cut all alike."""
+    """Run `enough` of the variants. Go on while none has been compared or, if asked, all were cut alike."""
     screener = _Screener(target, seed, on_compile)
     found, baseline = screener.found, None
     for tried, variant in enumerate(variants, start=1):
@@ -72,9 +74,7 @@ def screen(
         if run and baseline and shared_outputs(baseline.program, variant):
             screener.contrast(baseline, run)
         baseline = baseline or run
-        wants_more = (target.executor.traits.segments and not found.recut) or (
-            enough > 1 and not found.contrasts
-        )
+        wants_more = (until_recut and not found.recut) or (enough > 1 and not found.contrasts)
         if tried >= enough and not wants_more:
             break
     found.seconds = screener.clock.seconds()
@@ -153,7 +153,7 @@ class _Screener:
         return _Run(seen, reference, decode(untrained, reference, seen.outputs, seen.sources))
 
     def _reveal(self, seen: Observed, reference: Reference) -> Assignment | None:
-        """No known streams give the outputs. Return the draws too, to tell the streams from the arithmetic."""
+        """No known streams give the outputs. Return the draws too, to tell streams from arithmetic."""
         program = seen.program
         revealing = program.returning(dict.fromkeys(program.outputs + program.live_draws))
         shown = seen if revealing == program else self._observe(revealing)

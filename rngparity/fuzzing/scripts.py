@@ -33,7 +33,8 @@ RECIPES: dict[str, tuple[tuple[str, ...], str]] = {
 _GRADIENTS = """\
 def gradients(outputs, inputs):
     roots = {at: output for at, output in enumerate(outputs) if output.requires_grad}
-    torch.autograd.backward([*roots.values()], [example(root.shape, at).to(root) for at, root in roots.items()])
+    cotangents = [example(root.shape, at).to(root) for at, root in roots.items()]
+    torch.autograd.backward(list(roots.values()), cotangents)
     return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs if x.requires_grad]
 """
 

@@ -88,7 +88,7 @@ class Triage:
             yield from self._work_up(fault)
 
     def _work_up(self, fault: Fault) -> Task[None]:
-        if fault.standing != "simulator":
+        if crashes.culprit(fault.symptom) == "executor":
             yield from self._shrink(fault)
         kind, shape = fault.symptom.kind, shrinking.features(fault.symptom.case)
         for other in self._alike(fault.target, kind):
