@@ -72,7 +72,7 @@ def _declare_fuzz(parser: argparse.ArgumentParser) -> None:
     add("-j", "--workers", type=int, default=1, metavar="N", help="compiles to run at once (default: 1)")
     add("-o", "--output", default="fuzz-findings", dest="directory", help="(default: %(default)s)")
     add("--timeout", type=_duration, default=120, metavar="TIME", help="for one compile (default: 120s)")
-    add("--variants", type=int, default=2, metavar="N", help="to run of each program (default: 2)")
+    add("--variants", type=int, metavar="N", help="of each program (default: 2, or 1 if held to eager)")
     add(
         "--values-share",
         type=float,

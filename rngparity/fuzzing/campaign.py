@@ -40,7 +40,7 @@ class _Settings:
     seconds: float | None
     seed: int
     start: int
-    variants: int
+    variants: int | None
     values_share: float
     shrink: bool
 
@@ -55,7 +55,7 @@ def fuzz(
     start: int = 0,
     workers: int = 1,
     timeout: float = 120,
-    variants: int = 2,
+    variants: int | None = None,
     values_share: float = 0.02,
     shrink: bool = True,
     strategy: SearchStrategy[Program] | None = None,
@@ -70,7 +70,8 @@ def fuzz(
         examples, seconds: The budget, whichever ends first. With neither, 100 programs.
         start: The number of the first program, to continue a campaign or to repeat a part of it.
         timeout: Seconds for one compile, after which it counts as a hang.
-        variants: How many of each program are run, itself included.
+        variants: How many of each program are run, itself included. None means 1 for an executor
+            that is held to eager, with which each run is compared, and 2 for the others.
         values_share: The share of programs that also get the `values` property in full.
         strategy: The programs, if not `rngparity.strategies.programs` in mixed sizes.
     """
@@ -81,7 +82,9 @@ def fuzz(
         ("variants", variants, 1),
         ("start", start, 0),
     ):
-        if (number is not None or name != "examples") and (not isinstance(number, int) or number < least):
+        if (number is not None or name not in ("examples", "variants")) and (
+            not isinstance(number, int) or number < least
+        ):
             raise UsageError(f"{name} must be an integer of at least {least}, not {number!r}")
     for name, span in ("the time budget", 1 if seconds is None else seconds), ("timeout", timeout):
         if not isinstance(span, int | float) or not 0 < span < math.inf:
@@ -173,12 +176,11 @@ class _Campaign:
         settings, coverage = self._settings, self._results.coverage[target.name]
         chance = random.Random(f"{settings.seed} {number} variants")
         seed = chance.randrange(2**31)
-        runs = [program, *variants(program, target.executor.traits, chance)][
-            : settings.variants + _SPARE_VARIANTS
-        ]
-        lags = coverage.has_segments and coverage.recut <= _RECUT_GOAL * coverage.programs
-        screening = yield from screened(Screen(target, runs, settings.variants, seed, until_recut=lags))
-        coverage.add(screening, needs_contrast=settings.variants > 1)
+        wanted = settings.variants or (1 if target.executor.matches_eager else 2)
+        runs = [program, *variants(program, target.executor.traits, chance)][: wanted + _SPARE_VARIANTS]
+        lags = wanted > 1 and coverage.has_segments and coverage.recut <= _RECUT_GOAL * coverage.programs
+        screening = yield from screened(Screen(target, runs, wanted, seed, until_recut=lags))
+        coverage.add(screening, wanted)
         symptoms = screening.symptoms
         # Where the screen has found a fault already, the property would only find it again.
         is_wrong = any(symptom.kind.property in ("values", "backward") for symptom in symptoms)

@@ -59,6 +59,12 @@ def shared_outputs(first: Program, second: Program) -> list[int]:
     return [value for value in first.outputs if value in second.outputs]
 
 
+def are_comparable(first: Program, second: Program) -> bool:
+    """They have an output in common, and a difference between them has one thing to blame."""
+    changes = first.inputs != second.inputs, first.outputs != second.outputs, first.cuts != second.cuts
+    return sum(changes) == 1 and bool(shared_outputs(first, second))
+
+
 def variants(program: Program, traits: Traits, chance: random.Random) -> list[Program]:
     """The same steps with what moves cuts changed, in a random order. None may change a stream."""
     found = list(_variants(program, traits, chance))

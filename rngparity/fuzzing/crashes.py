@@ -1,6 +1,7 @@
 """Telling one crash from another by its message."""
 
 import re
+import traceback
 from typing import Literal
 
 from rngparity.fuzzing.cases import Case, Kind, Symptom
@@ -10,24 +11,31 @@ CRASHED = "crashed"
 
 Culprit = Literal["executor", "simulator", "fuzzer"]
 
-# Boilerplate, brackets, paths, and numbers other than the line of an assertion in C++.
+# Boilerplate, brackets, paths, keys, and numbers other than the line of an assertion in C++.
 _PARTICULARS = re.compile(
     r"please report a bug.*?/issues\.|\[[^\[\]]*\]|\{.*\}|<[^<>]*>|(?:/[\w.+-]+)+/|(?<!cpp:)\b\w*\d\w*"
+    r"|(?<=KeyError: ).*"
 )
 
 
 def message_of(error: BaseException) -> str:
-    """The first lines, without nvFuser's stack or Dynamo's advice."""
+    """The first lines, without nvFuser's stack or Dynamo's advice, and the function that raised it."""
     text = re.split(
         r"Exception raised from|\n\s*(?:Set TORCH|from user code|While exec|Explanation)", str(error)
     )
     lines = [line.strip() for line in text[0].splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines[:3])}"[:600].rstrip(": ")
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    installed = [code.co_name for code in frames if "-packages" in code.co_filename]
+    place = f" (in {installed[-1]})" if installed else ""
+    return f"{type(error).__name__}: {' '.join(lines[:3])}"[:600].rstrip(": ") + place
 
 
 def signature(message: str) -> str:
     """Without the numbers, shapes and names that belong to one program."""
-    return " ".join(re.sub(r"(?:#[\s,]*)+", "# ", _PARTICULARS.sub("#", message)).split())[:130]
+    text, separator, place = message.rpartition(" (in ") if " (in " in message else (message, "", "")
+    text = re.sub(r"^.*? raised: |^InductorError: ", "", text)  # torch.compile wraps a backend's errors
+    general = re.sub(r"(?:#[\s,]*)+", "# ", _PARTICULARS.sub("#", text))
+    return " ".join(general.split())[:130] + separator + place
 
 
 def crash(program: Program, message: str) -> Symptom:

@@ -41,14 +41,14 @@ class Coverage:
     recut_by: Counter[str] = field(default_factory=Counter)
     seconds: Counter[str] = field(default_factory=Counter)
 
-    def add(self, screening: Screening, needs_contrast: bool) -> None:
+    def add(self, screening: Screening, variants_wanted: int) -> None:
         culprits = {
             crashes.culprit(each) for each in screening.symptoms if each.kind.cause == crashes.CRASHED
         }
         self.programs += 1
         self.variants += screening.judged
         self.streams += screening.decoded
-        self.lost += not (screening.contrasts if needs_contrast else screening.judged)
+        self.lost += not screening.has_verdict(variants_wanted)
         self.refused += "executor" in culprits
         self.unsimulated += "simulator" in culprits
         self.recut += bool(screening.recut)

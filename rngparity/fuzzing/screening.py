@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rngparity.backends.nvfuser_segments import SegmentsUnreadable, is_recut
 from rngparity.fuzzing import causes, crashes
-from rngparity.fuzzing.cases import Case, Change, Kind, Symptom, change, shared_outputs
+from rngparity.fuzzing.cases import Case, Change, Kind, Symptom, are_comparable, change, shared_outputs
 from rngparity.fuzzing.clock import Clock
 from rngparity.fuzzing.decoding import Assignment, decode, numbers_of, read_off
 from rngparity.fuzzing.observing import Observed, observe
@@ -42,6 +42,9 @@ class Screening:
     decoded: int = 0
     seconds: Counter[str] = field(default_factory=Counter)
 
+    def has_verdict(self, variants_wanted: int) -> bool:
+        return bool(self.contrasts if variants_wanted > 1 else self.judged)
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -66,16 +69,15 @@ def screen(
     until_recut: bool = False,
     on_compile: Callable[[Program], None] = lambda _: None,
 ) -> Screening:
-    """Run `enough` of the variants. Go on while none has been compared or, if asked, all were cut alike."""
+    """Run `enough` of the variants. Go on while there is no verdict or, if asked, all were cut alike."""
     screener = _Screener(target, seed, on_compile)
-    found, baseline = screener.found, None
+    found, runs = screener.found, list[_Run]()
     for tried, variant in enumerate(variants, start=1):
-        run = screener.run(variant)
-        if run and baseline and shared_outputs(baseline.program, variant):
-            screener.contrast(baseline, run)
-        baseline = baseline or run
-        wants_more = (until_recut and not found.recut) or (enough > 1 and not found.contrasts)
-        if tried >= enough and not wants_more:
+        if run := screener.run(variant):
+            if earlier := next((each for each in runs if are_comparable(each.program, variant)), None):
+                screener.contrast(earlier, run)
+            runs.append(run)
+        if tried >= enough and found.has_verdict(enough) and (found.recut or not until_recut):
             break
     found.seconds = screener.clock.seconds()
     return found

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rngparity.errors import UsageError
-from rngparity.fuzzing.cases import Case, Symptom, shared_outputs
+from rngparity.fuzzing.cases import Case, Symptom, are_comparable
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.inputs import LAYOUTS
 from rngparity.programs.ops import DTYPES, OPS
@@ -90,9 +90,9 @@ def _applied(case: Case, edit: Edit) -> Case | None:
     except UsageError:
         return None
     first, last = edited.first, edited.programs[-1]
-    are_variants = first.steps == last.steps and len(set(edited.programs)) == len(edited.programs)
+    are_variants = len(edited.programs) == 1 or (first.steps == last.steps and are_comparable(first, last))
     returns_results = all(min(program.outputs) >= len(program.inputs) for program in edited.programs)
-    return edited if are_variants and returns_results and shared_outputs(first, last) else None
+    return edited if are_variants and returns_results else None
 
 
 def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:

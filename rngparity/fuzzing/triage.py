@@ -1,6 +1,7 @@
 """From symptoms to distinct faults: group, shrink, and write a script that is seen to fail."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from rngparity.fuzzing import crashes, shrinking
 from rngparity.fuzzing.cases import Case, Kind, Symptom
@@ -115,7 +116,7 @@ class Triage:
         tried: set[Case] = set()
         is_fatal = fault.symptom.message.startswith(("timed out", "the worker process"))
         while True:
-            for case in shrinking.simpler(fault.symptom):
+            for case in chain(self._precedents(fault), shrinking.simpler(fault.symptom)):
                 if case in tried:
                     continue
                 if len(tried) >= (MOST_DEATHS if is_fatal else MOST_TRIALS) or not self.has_time():
@@ -128,6 +129,22 @@ class Triage:
             else:
                 fault.is_shrunk = True
                 return
+
+    def _precedents(self, fault: Fault) -> list[Case]:
+        """Executors share faults, so what another's was shrunk to is worth a first try."""
+        kind, case = fault.symptom.kind, fault.symptom.case
+        shrunk = (
+            other.symptom
+            for other in self._results.faults
+            if other.is_shrunk and other.target != fault.target
+        )
+        return [
+            symptom.case
+            for symptom in shrunk
+            if symptom.kind == kind
+            and shrinking.size(symptom.case) < shrinking.size(case)
+            and shrinking.features(symptom.case) <= shrinking.features(case)
+        ]
 
     def _symptom_of(self, fault: Fault, case: Case) -> Task[Symptom | None]:
         kind = fault.symptom.kind
