@@ -3,9 +3,11 @@
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
@@ -14,10 +16,13 @@ from rngparity.examination import Plan, examine, obstacle, unexamined
 from rngparity.generators import checked_seed
 from rngparity.pinning.executors import pinned
 from rngparity.properties import PROPERTIES
+from rngparity.properties.exceptions import refusal_of
 from rngparity.reporting.progress import progress_bar
 from rngparity.reporting.report import ExecutorReport, Report
-from rngparity.running.inputs import inputs_by_call
-from rngparity.running.reference import Reference, reference_for
+from rngparity.reporting.wording import describe
+from rngparity.running.inputs import Inputs, inputs_by_call
+from rngparity.running.reference import Reference, failure_in_eager, reference_for
+from rngparity.running.widening import widened
 from rngparity.tracing.draw import Draw
 from rngparity.workers.placement import Elsewhere
 
@@ -35,6 +40,7 @@ def check(
     require_eager: bool = False,
     pin: str | None = None,
     timeout: float | None = None,
+    widen: torch.dtype | None = None,
 ) -> Report:
     """Check that executors keep their promises about the random numbers of `fn`.
 
@@ -51,18 +57,23 @@ def check(
         pin: Check the pinned form of each executor: "eager" or "philox".
         timeout: Seconds for each executor. It then runs in a worker process, so that a hang or a
             segfault is only that executor's `error`.
+        widen: Check with the narrower float arguments, parameters and buffers in this dtype, and without
+            the caller's autocast. `values` then sees errors that 16-bit rounding would hide.
     """
     _require_plain_callable(fn)
     plan = Plan(_properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout))
     chosen, unavailable = _executors(executors, fn)
     if pin is not None:
         chosen = [pinned(executor, pin) for executor in chosen]
-    inputs = inputs_by_call(args, kwargs)
+    inputs: Sequence[Inputs] = inputs_by_call(args, kwargs)
 
     reports: dict[str, ExecutorReport] = {}
     with ExitStack() as stack:
         progress_of = stack.enter_context(progress_bar(len(chosen) * len(plan.properties)))
-        reference = stack.enter_context(reference_for(fn, inputs, plan.seed))
+        inputs = stack.enter_context(widened(fn, inputs, widen))
+        may_fail = "values" in plan.properties
+        reference = stack.enter_context(reference_for(fn, inputs, plan.seed, may_fail=may_fail))
+        misuse = _misuse(reference)
         elsewhere = stack.enter_context(Elsewhere(reference, plan))
         for executor in chosen:
             if reason := obstacle(reference, executor, plan):
@@ -71,9 +82,15 @@ def check(
                 reports[executor.name] = elsewhere.examine(executor, progress_of(executor.name))
             else:
                 reports[executor.name] = examine(reference, executor, plan, progress_of(executor.name))
-        found = tuple(reference.recording(reference.base).draws)
-    notes = tuple(_notes(reference))
-    return Report(_name(fn), plan.seed, tuple(plan.properties), reports, found, notes, unavailable)
+        found = () if reference.failure else tuple(reference.recording(reference.base).draws)
+    notes = (
+        *_notes(reference),
+        *[f"It was checked in {widen}, not in its own dtypes."] * (widen is not None),
+    )
+    report = Report(_name(fn), plan.seed, tuple(plan.properties), reports, found, notes, unavailable)
+    if misuse is not None and not report.findings:
+        raise failure_in_eager(misuse) from misuse
+    return report
 
 
 def assert_parity(
@@ -87,6 +104,7 @@ def assert_parity(
     require_eager: bool = False,
     pin: str | None = None,
     timeout: float | None = None,
+    widen: torch.dtype | None = None,
 ) -> Report:
     """`check`, raising `ParityError` unless the report is ok.
 
@@ -105,6 +123,7 @@ def assert_parity(
         require_eager=require_eager,
         pin=pin,
         timeout=timeout,
+        widen=widen,
     )
     if not report.ok:
         raise ParityError(report)
@@ -116,6 +135,14 @@ def draws(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = 
     _require_plain_callable(fn)
     with reference_for(fn, inputs_by_call(args, kwargs, calls=1), seed=0, first_mode_only=True) as reference:
         return list(reference.recording(reference.base).draws)
+
+
+def _misuse(reference: Reference) -> Exception | None:
+    """A failure in eager that the data did not cause. It is the caller's, unless an executor hides it."""
+    failure = reference.failure
+    if isinstance(failure, TypeError | NameError | AttributeError | ImportError):  # not worth a compile
+        raise failure_in_eager(failure) from failure
+    return None if failure is None or refusal_of(reference).about_values else failure
 
 
 def _require_plain_callable(fn: Any) -> None:
@@ -178,6 +205,9 @@ def _executors(given: Executors | None, fn: Any) -> tuple[list[Executor], dict[s
 
 
 def _notes(reference: Reference) -> Iterator[str]:
+    if reference.failure is not None:
+        yield f"The function fails in eager PyTorch: {describe(reference.failure)}"
+        return
     found = reference.recording(reference.base).draws
     if not found:
         is_eval = getattr(reference.subject.fn, "training", True) is False

@@ -9,10 +9,11 @@ import torch
 from rngparity import simulator
 from rngparity.backends.executor import Executor
 from rngparity.numerics.yardstick import Verdict, yardstick
-from rngparity.properties import PROPERTIES
+from rngparity.properties import PROPERTIES, exceptions
 from rngparity.properties.tally import Tally
 from rngparity.reporting.progress import Progress
 from rngparity.reporting.report import ExecutorReport, Outcome, Status
+from rngparity.reporting.wording import describe
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Crash, Trial
@@ -37,14 +38,24 @@ def unexamined(
     return ExecutorReport(executor.name, outcomes, executor.traits.family == "eager", device, "not run")
 
 
+def _without_streams(reference: Reference) -> str | None:
+    """Why there is nothing for any property but `values` to check."""
+    if reference.failure is not None:
+        return f"the function fails in eager PyTorch: {describe(reference.failure)}"
+    calls = range(len(reference.subject.inputs))
+    if not any(reference.recording(grad, call).draws for grad in reference.modes for call in calls):
+        return "the function makes no random draws"
+    return None
+
+
 def obstacle(reference: Reference, executor: Executor, plan: Plan) -> tuple[Status, str] | None:
     """Why running the executor would show nothing, or must not be tried."""
-    calls = range(len(reference.subject.inputs))
-    recordings = [reference.recording(grad, call) for grad in reference.modes for call in calls]
     if executor.traits.lowers_programs and not hasattr(reference.subject.fn, "program"):
         return "skipped", "it takes generated programs only"
-    if not any(recording.draws for recording in recordings):
-        return "skipped", "the function makes no random draws"
+    if "values" not in plan.properties and (reason := _without_streams(reference)):
+        return "skipped", reason
+    if reference.failure is not None:
+        return None
     if not reference.remember(_is_reproducible, lambda: _is_reproducible(reference)):
         return "inconclusive", (
             "in eager itself, one seed gives different outputs: the function has state or a source of "
@@ -83,11 +94,19 @@ def examine(reference: Reference, executor: Executor, plan: Plan, progress: Prog
         require_eager=plan.require_eager,
         on_compile=lambda variant: progress.compiling(str(variant)),
     )
-    outcomes = {}
+    outcomes: dict[str, Outcome] = {}
+    no_streams = _without_streams(reference)
     for name in plan.properties:
-        tally = Tally(trial, name, device)
+        tally = Tally(
+            trial, name, device, [each for outcome in outcomes.values() for each in outcome.findings]
+        )
         with tally.attempt():
-            PROPERTIES[name](trial, tally)
+            if no_streams and name != "values":
+                tally.skips(no_streams)
+            elif reference.failure is not None:
+                exceptions.check(trial, tally)
+            else:
+                PROPERTIES[name](trial, tally)
         outcomes[name] = tally.outcome()
         progress.finished(name, outcomes[name])
 
@@ -117,6 +136,8 @@ def examine(reference: Reference, executor: Executor, plan: Plan, progress: Prog
 def _coverage(trial: Trial) -> tuple[str, tuple[tuple[Draw, str], ...]]:
     if not trial.compiles:
         return "not run", ()
+    if trial.reference.failure is not None:
+        return "run to see whether it raises, as eager does", ()
     recording = trial.reference.recording(trial.baseline.grad)
     try:
         evidence = trial.run(trial.baseline, trial.reference.seed).evidence

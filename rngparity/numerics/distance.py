@@ -20,6 +20,9 @@ class Distance:
     def __or__(self, other: "Distance") -> "Distance":
         return Distance(max(self.rms, other.rms), max(self.largest, other.largest))
 
+    def __mul__(self, factor: float) -> "Distance":
+        return Distance(self.rms * factor, self.largest * factor)
+
     def __bool__(self) -> bool:
         return self.largest > 0
 
@@ -47,26 +50,49 @@ def _gaps(a: Tensor, b: Tensor) -> Tensor:
 
 def _norms(magnitudes: Tensor) -> Distance:
     largest = magnitudes.max().item() if magnitudes.numel() else 0.0
-    if largest in (0, math.inf):
+    if not 0 < largest < math.inf:
         return Distance(largest, largest)
-    return Distance(largest * (magnitudes / largest).square().mean().sqrt().item(), largest)
+    scaled, unit = (magnitudes, 1.0) if 1e-12 < largest < 1e12 else (magnitudes.double() / largest, largest)
+    return Distance(unit * torch.linalg.vector_norm(scaled).item() / math.sqrt(scaled.numel()), largest)
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """float32 is as good as float64 for a difference or a norm of float32 values, and spares a copy."""
+    return tensor if tensor.dtype == torch.float32 else _wide(tensor)
 
 
 def distance(a: Tensor | None, b: Tensor | None, *, finite_only: bool = False) -> Distance:
     """Infinite if shapes differ, or the places of NaNs and infinities; `finite_only` overlooks those."""
-    if identical(a, b):
-        return Distance()
     if a is None or b is None or a.shape != b.shape:
-        return Distance() if finite_only else Distance(math.inf, math.inf)
+        return Distance() if finite_only or a is b else Distance(math.inf, math.inf)
+    if a.is_floating_point() and b.is_floating_point():  # the usual case, in few passes over the elements
+        plain = _norms((_computable(a) - _computable(b)).abs_())
+        if math.isfinite(plain.largest):
+            return plain
     gaps = _gaps(a, b)
     return _norms(gaps.nan_to_num(posinf=0) if finite_only else gaps)
 
 
+def size(tensor: Tensor) -> Distance:
+    """The distance of the finite elements from zero."""
+    return _norms(_computable(tensor).abs().nan_to_num_(posinf=0))
+
+
 def last_place(tensor: Tensor) -> Distance:
-    """The distance of one ulp in every element."""
+    """The distance of one ulp in every element. An ulp is no smaller among the subnormal numbers."""
     if not tensor.is_floating_point() and not tensor.is_complex():
         return Distance()
-    return _norms(_wide(tensor).abs().nan_to_num(posinf=0) * torch.finfo(tensor.dtype).eps)
+    whole, limits = size(tensor), torch.finfo(tensor.dtype)
+    return (whole and whole | Distance(limits.tiny, limits.tiny)) * limits.eps
+
+
+def cosine(a: Tensor, b: Tensor) -> float:
+    """Over the elements that are finite in both; 0 if those of either are all zero."""
+    a, b = _wide(a).flatten(), _wide(b).flatten()
+    if not (a.sum() + b.sum()).isfinite():
+        a, b = (tensor[a.isfinite() & b.isfinite()] for tensor in (a, b))
+    product = torch.vdot(a / (size(a).rms or 1.0), b / (size(b).rms or 1.0)).real.item()
+    return max(-1.0, min(1.0, product / max(1, len(a))))
 
 
 def describe_difference(name: str, a: Tensor | None, b: Tensor | None, noise: float = 0.0) -> str:

@@ -1,5 +1,9 @@
 """Eager PyTorch with other, equally honest rounding. Uses private torch names: dispatch modes."""
 
+import random
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,13 +11,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
-from rngparity.tracing.kernels import tensors_in
 
-_ROUNDING_PARTS = (
-    "mm", "mv", "dot", "matmul", "linear", "conv", "norm", "softmax", "attention", "avg_pool", "upsample",
-    "rnn", "loss", "sum", "mean", "var", "std", "prod", "fft", "linalg", "gelu", "silu", "glu", "_add",
-    "dist",
+_SUMMING_PARTS = (
+    "mm", "mv", "dot", "matmul", "linear", "conv", "norm", "attention", "transformer", "avg_pool", "upsample",
+    "rnn", "loss", "sum", "mean", "var", "std", "prod", "fft", "linalg", "dist", "cross", "trace", "sampler",
+    "embedding_bag", "embedding_dense",
 )  # fmt: skip
+_ROUNDING_PARTS = ("softmax", "gelu", "silu", "glu", "sigmoid", "swish", "_add", "_foreach", "_fused")
 _EXACT = frozenset(
     {
         "abs", "ceil", "clamp", "clamp_max", "clamp_min", "clone", "copysign", "floor", "hardtanh",
@@ -22,45 +26,113 @@ _EXACT = frozenset(
     }
 )  # fmt: skip
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LOW_BITS = {torch.bfloat16: 0xF, torch.float16: 0x1F, torch.float32: 0x3FF, torch.float64: 0x3FF}
 
 
-def _rounds(op: Any) -> bool:
+class _Kind(Enum):
+    EXACT = auto()
+    CASTS = auto()
+    DRAWS = auto()
+    ROUNDS = auto()
+    SUMS = auto()
+
+
+@cache
+def _kind(op: Any) -> _Kind:
     """Ops that only move or choose values must stay exact, or `x == x.max()` would break."""
     name = canonical(name_of(op))
     if name in _EXACT or getattr(op, "is_view", True):
-        return False
-    return name in KERNELS or torch.Tag.pointwise in op.tags or any(part in name for part in _ROUNDING_PARTS)
+        return _Kind.EXACT
+    if name == "_to_copy":
+        return _Kind.CASTS
+    if name in KERNELS and KERNELS[name].family != "hidden":
+        return _Kind.DRAWS
+    if torch.Tag.pointwise in op.tags or any(part in name for part in _ROUNDING_PARTS):
+        return _Kind.ROUNDS
+    return _Kind.SUMS if any(part in name for part in _SUMMING_PARTS) else _Kind.EXACT
+
+
+def _floats(things: Sequence[Any]) -> list[Tensor]:
+    """The dense float tensors among an op's arguments or results. This runs for every op, so no pytree."""
+    found = []
+    for thing in things:
+        if isinstance(thing, list | tuple):
+            found += _floats(thing)
+        elif isinstance(thing, Tensor) and thing.layout == torch.strided and not thing.is_nested:
+            real = torch.view_as_real(thing) if thing.is_complex() and not thing.is_conj() else thing
+            found += [real] * (real.dtype in _LOW_BITS and not real.is_neg() and not real._is_zerotensor())
+    return found
+
+
+def _low_bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_BITS[tensor.itemsize]) & _LOW_BITS[tensor.dtype]
+
+
+def _are_short(args: Sequence[Any]) -> bool:
+    """Whether all the operands are numbers like 3 or 0.25, on which arithmetic is exact."""
+    scalars = all(arg * 1024 % 1 == 0 for arg in args if isinstance(arg, float))
+    return scalars and not any(_low_bits(tensor).any() for tensor in _floats(args))
 
 
 class Jitter(TorchDispatchMode):
-    """Moves each inexact result by about `ulps` units in its last place; by one in 16-bit types.
+    """Moves each inexact result by about `ulps` units in its last place; by two at most in 16-bit types.
 
-    The direction is a hash of the value and `salt`, so equal values stay equal.
+    The direction is a hash of the value and `salt`, so equal values stay equal. The terms of a sum are moved
+    too, each its own way: where they cancel, the error is of their size and not of the result's.
+
+    Attributes:
+        met_16_bits: Something was computed in a 16-bit type.
     """
 
     supports_higher_order_operators = True
 
     def __init__(self, salt: int, ulps: float = 1.0) -> None:
         super().__init__()
-        self._multiplier, self._ulps = (0x9E3779B1 * (2 * salt + 1)) % 2**31, ulps
+        self.met_16_bits = False
+        self._ulps = ulps
+        # Twice an odd number: the top bit of the product depends on every bit but the sign.
+        self._multipliers = {size: random.Random(salt).getrandbits(8 * size - 3) * 4 + 2 for size in _BITS}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if _rounds(op):
-            size = max((tensor.numel() for tensor in tensors_in(args)), default=1)
-            for tensor in tensors_in(result):
-                if tensor.is_floating_point() and tensor.itemsize in _BITS and tensor.layout == torch.strided:
-                    self._move(tensor, terms=max(1.0, size / max(1, tensor.numel())))
+        kind, kwargs = _kind(op), kwargs or {}
+        if kind is _Kind.EXACT:
+            return op(*args, **kwargs)
+        # A round result of odd operands, as in 0.3 * 10, is luck. Only coarse jitter takes it away.
+        spare_short = self._ulps == 1 or kind is _Kind.DRAWS or _are_short(args)
+        terms = 1
+        if kind is _Kind.SUMS:
+            terms = max((tensor.numel() for tensor in _floats(args)), default=1)
+            args = args if op._schema.is_mutable else self._with_terms_moved(op, list(args))
+        result = op(*args, **kwargs)
+        for tensor in _floats([args[0] if result is None else result]):
+            if kind is not _Kind.CASTS or tensor.itemsize < args[0].itemsize:
+                # The order of a long sum costs more than one ulp.
+                self._move(tensor, max(1.0, terms / max(1, tensor.numel())) ** 0.25, spare_short)
         return result
 
-    def _move(self, tensor: Tensor, terms: float) -> None:
+    def _with_terms_moved(self, op: Any, args: list[Any]) -> list[Any]:
+        """One factor of a product is enough. Kernels sum 16-bit terms in float32."""
+        first = int(name_of(op).startswith(("add", "badd")))
+        operand = args[first] if len(args) > first else None
+        if (
+            isinstance(operand, Tensor)
+            and operand.dtype in (torch.float32, torch.float64)
+            and _floats([operand])
+        ):
+            args[first] = moved = operand.clone()
+            places = torch.arange(moved.numel(), dtype=_BITS[moved.itemsize], device=moved.device)
+            self._move(moved, 1.0, True, places.view(moved.shape))
+        return args
+
+    def _move(self, tensor: Tensor, scale: float, spare_short: bool, places: Tensor | None = None) -> None:
         if 0 in tensor.stride() and tensor.numel() > 1:
             return  # an expanded view of what was moved already
-        bits = tensor.view(_BITS[tensor.itemsize]).long()
-        if tensor.itemsize == 2:  # kernels accumulate these in float32
-            ulps, exact = 1.0, tensor == tensor.round()
-        else:  # the order of a long sum costs more than one ulp
-            ulps, exact = self._ulps * terms**0.25, bits & 0x3FF == 0
-        direction = ((bits * self._multiplier >> 20) & 1) * 2 - 1
-        moved = tensor.double() * (1 + direction.double() * ulps * torch.finfo(tensor.dtype).eps)
-        tensor.copy_(torch.where(exact, tensor, moved.to(tensor.dtype)))
+        self.met_16_bits |= tensor.itemsize == 2
+        ulps = min(self._ulps, 2) if tensor.itemsize == 2 else self._ulps * scale
+        bits = tensor.view(_BITS[tensor.itemsize])
+        hashes = (bits if places is None else bits + places * places) * self._multipliers[tensor.itemsize]
+        directions = (hashes >> 8 * tensor.itemsize - 1 | 1).to(tensor.dtype)
+        limits = torch.finfo(tensor.dtype)
+        spared = tensor.abs() == limits.max  # an attention mask must not overflow
+        directions.masked_fill_(spared | (_low_bits(tensor) == 0) if spare_short else spared, 0)
+        tensor.mul_(directions.mul_(ulps * limits.eps).add_(1))

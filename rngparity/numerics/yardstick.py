@@ -1,7 +1,7 @@
 """Whether two runs had the same streams, judged by what rounding and what other streams do in eager.
 
 No absolute tolerance is used. For each value, eager runs measure:
-- the noise: how far honest rounding moves it (`Jitter`);
+- the noise: how far honest rounding moves it (`Noise`);
 - the effects: how far other numbers for all draws, or for one, move it.
 A difference far above the noise is another stream, and one far below every effect is rounding. Where the
 two overlap, as they can in 16-bit types, the answer is that there is none.
@@ -18,14 +18,13 @@ from torch import Tensor
 
 from rngparity.numerics.distance import Distance, describe_difference, distance, identical, last_place
 from rngparity.numerics.jitter import Jitter
+from rngparity.numerics.noise import HONEST, Noise
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions, Run, Values
 from rngparity.running.variants import Grad
 from rngparity.tracing.kernels import KernelDraw
 from rngparity.tracing.selection import spread
 
-HONEST = 8
-"""Rounding stays within this many times the noise."""
 BEYOND_DOUBT = 64
 """Past this many times the noise only a tie that flipped could still be rounding."""
 NEGLIGIBLE = 1e-3
@@ -33,7 +32,8 @@ NEGLIGIBLE = 1e-3
 WEAKER = 1 / 3
 """Below this share of the weakest draw's effect, no draw can have had other numbers."""
 TIE_ULPS = 64
-"""Rounding this coarse flips ties that honest rounding flips only now and then."""
+"""Rounding this coarse tips a rejection sampler that honest rounding tips only now and then."""
+NOISE_RUNS = 3
 MAX_DRAWS_WEIGHED = 24
 
 
@@ -73,7 +73,7 @@ class Yardstick:
         self._reference = reference
         self._conditions = Conditions(grad, call, nullcontext if gradients else None)
         self._recording = reference.recording(grad, call)
-        self._ties: dict[int, dict[str, Distance]] = {}
+        self._noises: dict[int, Noise] = {}
 
     def compare(
         self, a: Values, b: Values, seed: int, names: Iterable[str], *, quick: bool = False
@@ -85,7 +85,7 @@ class Yardstick:
         if verdict is Verdict.SAME or quick:
             return Comparison(verdict, exact=not differing)
         worst = tuple(name for name in differing if verdicts[name] is verdict)
-        noise = {name: HONEST * self._noise.get(name, Distance()).largest for name in worst[:3]}
+        noise = {name: HONEST * self._level(name).largest for name in worst[:3]}
         details = [describe_difference(name, a.get(name), b.get(name), noise[name]) for name in noise]
         details += [f"and {len(worst) - 3} more"] * (len(worst) > 3)
         return Comparison(verdict, worst, tuple(details), exact=False)
@@ -98,9 +98,18 @@ class Yardstick:
     def responds_anywhere(self) -> bool:
         return any(self._effect_of_all.values())
 
+    @property
+    def shows_every_draw(self) -> bool:
+        """Whether other numbers for any one draw change some value."""
+        return all(any(effects.values()) for effects in self._effects_of_each)
+
+    def no_draw_is_as_weak(self, name: str, error: Distance) -> bool:
+        """Whether other numbers for any one draw would change the value far more than this."""
+        return error.rms < WEAKER * self._weakest_effect(name)
+
     def rounding_moves_generators(self, seed: int) -> bool:
         """Rejection samplers take more or fewer numbers when their parameters round otherwise."""
-        ends = (self._jittered(seed, salt, TIE_ULPS).after for salt in range(3))
+        ends = (self._jittered(seed, Jitter(salt, TIE_ULPS)).after for salt in range(3))
         return any(
             end != self._reference.run(self._conditions.grad, seed, self._conditions.call).after
             for end in ends
@@ -110,31 +119,30 @@ class Yardstick:
         if a is None or b is None:
             return Verdict.DIFFERENT
         error = distance(a, b)
-        noise = self._noise.get(name, Distance()) | last_place(a) | last_place(b)
+        noise = self._level(name) | last_place(a) | last_place(b)
         if (
             error.within(HONEST, noise)
             and error.rms <= NEGLIGIBLE * self._effect_of_all.get(name, Distance()).rms
         ):
             return Verdict.SAME
         if error.within(BEYOND_DOUBT, noise):
-            if not self.responds(name) or error.rms < WEAKER * self._weakest_effect(name):
+            if not self.responds(name) or self.no_draw_is_as_weak(name, error):
                 return Verdict.SAME
-            return Verdict.UNDECIDED if error.within(HONEST, noise) else Verdict.DIFFERENT
-        if not quick and self._could_be_a_tie(name, error, seed):
-            return Verdict.SAME if error.rms < WEAKER * self._weakest_effect(name) else Verdict.UNDECIDED
+            if error.within(HONEST, noise):
+                return Verdict.UNDECIDED
+        if not quick and self._noise(seed).could_be_a_tie(name, error):
+            harmless = not self.responds(name) or self.no_draw_is_as_weak(name, error)
+            return Verdict.SAME if harmless else Verdict.UNDECIDED
         return Verdict.DIFFERENT
 
-    def _could_be_a_tie(self, name: str, error: Distance, seed: int) -> bool:
-        if seed not in self._ties:
-            self._ties[seed] = self._spread(seed, (self._jittered(seed, salt, TIE_ULPS) for salt in range(3)))
-        coarse = self._ties[seed].get(name, Distance())
-        jumps = not coarse.within(4 * TIE_ULPS, self._noise.get(name, Distance()))
-        return jumps and error.within(4, coarse)
+    def _level(self, name: str) -> Distance:
+        return self._noise(self._reference.seed).level(name, NOISE_RUNS)
 
-    @cached_property
-    def _noise(self) -> dict[str, Distance]:
-        seed = self._reference.seed
-        return self._spread(seed, (self._jittered(seed, salt, 1) for salt in range(3)))
+    def _noise(self, seed: int) -> Noise:
+        if seed not in self._noises:
+            plain = self._measured(self._reference.run_under(seed, self._conditions))
+            self._noises[seed] = Noise(plain, lambda jitter: self._measured(self._jittered(seed, jitter)))
+        return self._noises[seed]
 
     @cached_property
     def _effect_of_all(self) -> dict[str, Distance]:
@@ -155,10 +163,9 @@ class Yardstick:
         effects = [each[name].rms for each in self._effects_of_each if each.get(name)]
         return min(effects, default=self._effect_of_all.get(name, Distance()).rms)
 
-    def _jittered(self, seed: int, salt: int, ulps: float) -> Run:
-        jitter = partial(Jitter, salt, ulps)
-        conditions = replace(self._conditions, backward=self._conditions.backward and jitter)
-        return self._reference.run_under(seed, conditions, jitter)
+    def _jittered(self, seed: int, jitter: Jitter) -> Run:
+        conditions = replace(self._conditions, backward=self._conditions.backward and (lambda: jitter))
+        return self._reference.run_under(seed, conditions, lambda: jitter)
 
     def _redrawn(self, draws: Iterable[int], salt: int) -> Run:
         sources = {index: partial(_redraw, 2**16 * salt + index) for index in draws}

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from rngparity.pinning.advice import mend_for
+from rngparity.reporting.accuracy import Accuracy
 from rngparity.reporting.findings import Explanation, Finding
 from rngparity.reporting.report import Outcome, Status
 from rngparity.running.evidence import Cuts
@@ -12,9 +13,18 @@ from rngparity.running.trial import Crash, OverBudget, Trial
 
 
 class Tally:
-    """A property passes only by saying so: one that reports nothing at all is inconclusive."""
+    """A property passes only by saying so: one that reports nothing at all is inconclusive.
 
-    def __init__(self, trial: Trial, property: str, device: str | None) -> None:
+    Attributes:
+        earlier: What the properties that were checked before it have found.
+    """
+
+    def __init__(
+        self, trial: Trial, property: str, device: str | None, earlier: Sequence[Finding] = ()
+    ) -> None:
+        self.earlier = earlier
+        self._accuracies: tuple[Accuracy, ...] = ()
+        self._deferred: list[str] = []
         self._trial, self._property, self._device = trial, property, device
         self._findings: dict[object, Finding] = {}
         self._reasons: dict[Status, list[str]] = {"error": [], "inconclusive": [], "pass": [], "skipped": []}
@@ -24,6 +34,13 @@ class Tally:
     @property
     def has_failed(self) -> bool:
         return bool(self._findings)
+
+    def has_found(self, headline: str) -> bool:
+        return any(finding.headline == headline for finding in self._findings.values())
+
+    def measures(self, accuracies: Sequence[Accuracy], *, replacing: bool = False) -> None:
+        if accuracies and (replacing or not self._accuracies):
+            self._accuracies = tuple(accuracies)
 
     def holds(self, caveat: str | None = None) -> None:
         self._held = True
@@ -36,8 +53,13 @@ class Tally:
         details: Sequence[str] = (),
         seed: int | None = None,
         segments: Mapping[str, Cuts] | None = None,
+        *,
+        apart: bool = False,
     ) -> None:
-        """One fault shows in many variants, so only the first finding with each cause is kept."""
+        """One fault shows in many variants, so only the first finding with each cause is kept.
+
+        `apart` keeps one for each headline instead.
+        """
         finding = Finding(
             self._trial.executor.name,
             self._property,
@@ -51,9 +73,12 @@ class Tally:
             self._device,
         )
         finding = replace(finding, mend=mend_for(finding, self._trial.executor))
-        self._findings.setdefault(
-            (finding.cause, self._property == "distribution" and finding.draws), finding
-        )
+        draws = self._property == "distribution" and finding.draws
+        self._findings.setdefault(headline if apart else (finding.cause, draws), finding)
+
+    def defers(self, reason: str) -> None:
+        """Another property's finding stands in the way. That is neither a pass nor a second finding."""
+        self._deferred.append(reason)
 
     def doubts(self, reason: str) -> None:
         self._reasons["inconclusive"].append(reason)
@@ -72,6 +97,9 @@ class Tally:
             self._reasons["error"].append(str(crash))
 
     def outcome(self) -> Outcome:
+        return replace(self._judged(), accuracies=self._accuracies)
+
+    def _judged(self) -> Outcome:
         uncompiled = list(dict.fromkeys(self._trial.uncompiled.values()))
         reasons = self._reasons | {"inconclusive": uncompiled or self._reasons["inconclusive"]}
         problems = tuple(dict.fromkeys(reasons["error"][:1] + reasons["inconclusive"]))
@@ -80,6 +108,8 @@ class Tally:
             return Outcome("fail", tuple(self._findings.values()), problems, crashes)
         if problems:
             return Outcome("error" if reasons["error"] else "inconclusive", (), problems, crashes)
+        if self._deferred:
+            return Outcome("skipped", (), tuple(dict.fromkeys(self._deferred)))
         if self._held:
             return Outcome("pass", (), tuple(dict.fromkeys(reasons["pass"] + reasons["skipped"])))
         if reasons["skipped"]:

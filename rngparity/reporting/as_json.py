@@ -1,9 +1,11 @@
 """A report as JSON. docs/reports.md describes the schema; a change that breaks readers raises its version."""
 
 import json
+import math
 from dataclasses import asdict
 from typing import Any
 
+from rngparity.reporting.accuracy import Accuracy
 from rngparity.reporting.findings import Finding
 from rngparity.reporting.report import ExecutorReport, Report
 from rngparity.tracing.draw import Draw
@@ -31,6 +33,11 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
+def _accuracy(row: Accuracy) -> dict[str, Any]:
+    fields = asdict(row) | {"ratio": row.ratio}
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in fields.items()}
+
+
 def _executor(executor: ExecutorReport) -> dict[str, Any]:
     return {
         "device": executor.device or "cpu",
@@ -39,6 +46,7 @@ def _executor(executor: ExecutorReport) -> dict[str, Any]:
         "compiles": executor.compiles,
         "segments": executor.segments,
         "notes": executor.notes,
+        "accuracy": [_accuracy(row) for outcome in executor.outcomes.values() for row in outcome.accuracies],
         "properties": {
             name: {"status": o.status, "reasons": o.reasons} for name, o in executor.outcomes.items()
         },

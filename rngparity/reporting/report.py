@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rngparity.errors import UsageError
+from rngparity.reporting.accuracy import Accuracy, AccuracyTable
 from rngparity.reporting.findings import Finding
 from rngparity.tracing.draw import Draw
 
@@ -24,6 +25,7 @@ class Outcome:
     findings: tuple[Finding, ...] = ()
     reasons: tuple[str, ...] = ()
     crashes: tuple[str, ...] = ()
+    accuracies: tuple[Accuracy, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,14 @@ class Report:
     @property
     def findings(self) -> list[Finding]:
         return [f for each in self.executors.values() for o in each.outcomes.values() for f in o.findings]
+
+    @property
+    def accuracy(self) -> AccuracyTable:
+        """What `values` measured of each output and gradient, under each executor."""
+        measured = {
+            name: e.outcomes["values"] for name, e in self.executors.items() if "values" in e.outcomes
+        }
+        return AccuracyTable.of({name: outcome.accuracies for name, outcome in measured.items()})
 
     @property
     def ok(self) -> bool:

@@ -3,8 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from rngparity.reporting.accuracy import COLUMNS, AccuracyTable, cells
 from rngparity.reporting.report import ExecutorReport, Report
 from rngparity.reporting.wording import count
+
+MAX_TENSORS_LISTED, EXECUTORS_ABREAST = 6, 3
+ACCURACY_TITLE = "Error against float64, as a share of each tensor's size"
 
 
 def as_text(report: Report) -> str:
@@ -15,6 +19,7 @@ def as_text(report: Report) -> str:
             + [[shown_name(e), *(o.status for o in e.outcomes.values())] for e in report.executors.values()]
         ),
         *([finding.message] for finding in report.findings),
+        accuracy_lines(report.accuracy),
         *(
             [f"{shown_name(e)}: {e.coverage}", *(f"  {r}" for r in remarks(e))]
             for e in report.executors.values()
@@ -39,6 +44,23 @@ def shown_name(executor: ExecutorReport) -> str:
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def accuracy_lines(accuracy: AccuracyTable) -> list[str]:
+    names = accuracy.most_telling(MAX_TENSORS_LISTED)
+    if not names:
+        return []
+    lines = [
+        ACCURACY_TITLE + f" ({len(names)} of {len(accuracy.rows):,})" * (len(names) < len(accuracy.rows))
+    ]
+    for start in range(0, len(accuracy.executors), EXECUTORS_ABREAST):
+        shown = slice(start, start + EXECUTORS_ABREAST)
+        columns = [["", "", *names], ["eager", "error", *map(accuracy.eager_cell, names)]]
+        for position, executor in list(enumerate(accuracy.executors))[shown]:
+            block = table([COLUMNS, *(cells(accuracy.rows[name][position]) for name in names)])
+            columns.append([f"| {line}" for line in (executor, *block)])
+        lines += table(list(zip(*columns, strict=True)))
+    return lines
 
 
 def remarks(executor: ExecutorReport) -> Iterator[str]:

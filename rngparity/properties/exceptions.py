@@ -1,0 +1,80 @@
+"""`values` for a program that eager refuses: an executor that returns a result instead is at fault.
+
+Uses private torch names: dispatch modes.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from rngparity.properties.tally import Tally
+from rngparity.reporting.findings import Explanation
+from rngparity.reporting.wording import describe
+from rngparity.running.reference import Reference
+from rngparity.running.subject import Conditions
+from rngparity.running.trial import Crash, Trial
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Attributes:
+    about_values: It is the data that eager objects to, and not shapes, dtypes or the program's text.
+    """
+
+    call: int
+    error: str
+    about_values: bool
+
+
+class _DataWatcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mattered = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            result = op(*args, **(kwargs or {}))
+        except Exception:
+            self.mattered = False
+            with suppress(Exception):
+                args, kwargs = tree_map_only(Tensor, lambda t: t.to("meta"), (args, kwargs or {}))
+                op(*args, **kwargs)
+                self.mattered = True  # without the data, the op has no objection
+            raise
+        self.mattered |= isinstance(result, bool | int | float)  # Python has read a value
+        return result
+
+
+def refusal_of(reference: Reference) -> Refusal:
+    """For a reference with a `failure`."""
+    assert reference.failure is not None
+    for call in range(len(reference.subject.inputs)):
+        watcher = _DataWatcher()
+        try:
+            reference.run_under(reference.seed, Conditions(reference.base, call), lambda: watcher)  # noqa: B023
+        except Exception as error:
+            return Refusal(call, describe(error), watcher.mattered)
+    return Refusal(0, describe(reference.failure), False)
+
+
+def check(trial: Trial, tally: Tally) -> None:
+    refusal = refusal_of(trial.reference)
+    if trial.executor.traits.family == "eager":
+        tally.skips("it is the reference")
+        return
+    try:
+        run = trial.run(trial.baseline, trial.reference.seed, refusal.call)
+    except Crash as crash:
+        own = str(crash).removeprefix(f"{trial.baseline}: ")
+        too = "so does the executor" if own == refusal.error else f"the executor raises {own}"
+        tally.doubts(f"there are no values to compare: eager raises {refusal.error}; {too}")
+    else:
+        details = [f"eager raises {refusal.error}", f"the executor returns {', '.join(run.values) or 'None'}"]
+        details += [f"seen with the inputs of call {refusal.call}"] * (refusal.call > 0)
+        tally.fails("an exception that eager raises is not raised", Explanation("miscompiled"), details)
