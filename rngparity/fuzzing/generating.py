@@ -1,6 +1,7 @@
 """A campaign's programs. Program n of a seed is always the same, and takes no memory of the others."""
 
 import random
+from collections import Counter
 
 import hypothesis
 from hypothesis import strategies as st
@@ -9,15 +10,15 @@ from rngparity.errors import UsageError
 from rngparity.programs import Program
 from rngparity.strategies import programs
 
-# (max_draws, max_ops). Compiling and shrinking both cost in proportion to size, so most programs are small.
-_SIZES = [(3, 5), (3, 5), (3, 7), (4, 8), (4, 8), (5, 10), (6, 10), (8, 12)]
+# Weights of (max_draws, max_ops). The cost of compiling grows faster than size, so most programs are small.
+_SIZES = {(2, 4): 5, (3, 5): 7, (3, 7): 3, (4, 8): 3, (5, 10): 1, (8, 12): 1}
 _BYTES = 4096
 _ATTEMPTS = 200
 
 
 def mixed_sizes() -> st.SearchStrategy[Program]:
-    sized = [programs(max_draws=draws, max_ops=ops) for draws, ops in _SIZES]
-    return st.sampled_from(sized).flatmap(lambda strategy: strategy)
+    sized = {size: programs(max_draws=size[0], max_ops=size[1]) for size in _SIZES}
+    return st.sampled_from(list(Counter(_SIZES).elements())).flatmap(sized.__getitem__)
 
 
 class ProgramSource:

@@ -124,8 +124,8 @@ class _Screener:
         promise = "requires_grad" if changed == "requires_grad" else "segmentation" if recut else "outputs"
         titles = described(first.program), described(second.program)
         for cause, message in self._differences(first, second, titles):
-            is_outputs_doing = cause.name in ("reordered", "unknown") and changed != promise
-            kind = Kind(promise, cause.name, changed if is_outputs_doing else _ops(first.program, cause))
+            by_order = cause.name == "reordered" and changed == "output order"
+            kind = Kind(promise, cause.name, changed if by_order else _ops(first.program, cause))
             self.found.symptoms.append(
                 Symptom(kind, Case((first.program, second.program)), message, cause.draws)
             )

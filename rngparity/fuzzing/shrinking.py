@@ -34,16 +34,16 @@ def size(case: Case) -> tuple[int, ...]:
     )
 
 
-def simpler(symptom: Symptom) -> Iterator[Case]:
-    """Valid and tame cases one edit away, the boldest first."""
-    case = symptom.case
-    for edit in _edits(case, symptom.draws):
-        if (
-            (edited := _applied(case, edit))
-            and size(edited) < size(case)
-            and all(map(is_tame, edited.programs))
-        ):
-            yield edited
+def simpler(symptom: Symptom, start: int = 0) -> Iterator[tuple[int, Case]]:
+    """Valid and tame cases one edit away, each with its edit's number. The boldest edits come first.
+
+    They begin at number `start` and wrap around, since those that have just failed will mostly fail again.
+    """
+    case, edits = symptom.case, list(enumerate(_edits(symptom.case, symptom.draws)))
+    for number, edit in edits[start:] + edits[:start]:
+        edited = _applied(case, edit)
+        if edited and size(edited) < size(case) and all(map(is_tame, edited.programs)):
+            yield number, edited
 
 
 def features(case: Case) -> frozenset[str]:
@@ -104,6 +104,8 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
         needed = _needed(program, [*program.returning(kept).live, *spared])
         return lambda each: each.returning(v for v in each.outputs if v in kept).keeping(needed)
 
+    if suspects:
+        yield partial(_just_drawing, suspects)
     telling = [value for value in outputs if not program.returning([value]).live.isdisjoint(suspects)]
     selections = [[v] for v in telling or outputs] + [telling or outputs, outputs]
     selections += [[v for v in outputs if v != dropped] for dropped in outputs if len(outputs) > 1]
@@ -112,7 +114,9 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
     yield lambda each: _with_inputs(_with_steps(each, steps, checkpointed=False, after_break=False), **_PLAIN)
     for value, step in reversed(steps.items()):
         for stand_in in dict.fromkeys([*reversed(step.arguments), 0]):
-            yield partial(_bypassing, value=value, stand_in=stand_in)
+            yield partial(_cutting_out, value=value, stand_in=stand_in, spared=suspects)
+    for value, step in reversed(steps.items()):
+        yield partial(_bypassing, value=value, stand_in=step.arguments[0])
     for dropped in outputs:
         yield partial(_not_returning, dropped)
     for mark in "checkpointed", "after_break":
@@ -144,6 +148,16 @@ def _needed(program: Program, values: Iterable[int]) -> set[int]:
     return needed
 
 
+def _just_drawing(draws: Collection[int], program: Program) -> Program:
+    """Only these draws, of the first input. Each output gives way to the draws that it depends on."""
+    kept = sorted(draws)
+    cones = [program.returning([output]).live for output in program.outputs]
+    outputs = dict.fromkeys(1 + kept.index(draw) for cone in cones for draw in kept if draw in cone)
+    return Program(
+        program.inputs[:1], (replace(program.numbered_steps[d], arguments=(0,)) for d in kept), outputs
+    )
+
+
 def _not_returning(dropped: int, program: Program) -> Program:
     return program.returning(value for value in program.outputs if value != dropped)
 
@@ -164,6 +178,22 @@ def _bypassing(program: Program, value: int, stand_in: int) -> Program:
         dict.fromkeys(renumbered(program.outputs)),
         dict.fromkeys(renumbered(program.cuts)),
     )
+
+
+def _cutting_out(program: Program, value: int, stand_in: int, spared: Collection[int]) -> Program:
+    """Bypass a step, and take along the steps that served only it."""
+    users = {
+        v: {u for u, step in program.numbered_steps.items() if v in step.arguments}
+        for v in program.numbered_steps
+    }
+    gone = {value}
+    for earlier in reversed(range(len(program.inputs), value)):
+        is_wanted = earlier == stand_in or earlier in spared or earlier in program.outputs
+        if users[earlier] and users[earlier] <= gone and not is_wanted:
+            gone.add(earlier)
+    for each in sorted(gone, reverse=True):
+        program = _bypassing(program, each, stand_in if each == value else 0)
+    return program
 
 
 def _with_steps(program: Program, values: Collection[int], **changes: Any) -> Program:

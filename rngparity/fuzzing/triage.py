@@ -115,15 +115,17 @@ class Triage:
     def _shrink(self, fault: Fault) -> Task[None]:
         tried: set[Case] = set()
         is_fatal = fault.symptom.message.startswith(("timed out", "the worker process"))
+        start = 0
         while True:
-            for case in chain(self._precedents(fault), shrinking.simpler(fault.symptom)):
+            precedents = [(0, case) for case in self._precedents(fault)]
+            for number, case in chain(precedents, shrinking.simpler(fault.symptom, start)):
                 if case in tried:
                     continue
                 if len(tried) >= (MOST_DEATHS if is_fatal else MOST_TRIALS) or not self.has_time():
                     return
                 tried.add(case)
                 if symptom := (yield from self._symptom_of(fault, case)):
-                    fault.symptom = symptom
+                    fault.symptom, start = symptom, number
                     self._write(fault)
                     break
             else:
