@@ -71,8 +71,11 @@ def programs(
         _chosen("dtypes", dtypes, DTYPES),
         _shapes(shapes, chosen_layouts),
         chosen_layouts,
-        *map(bool, (unused_draws, shared_draws, checkpoints, graph_breaks)),  # type: ignore[arg-type]
-        requires_grad=None if requires_grad is None else bool(requires_grad),
+        bool(unused_draws),
+        bool(shared_draws),
+        bool(checkpoints),
+        bool(graph_breaks),
+        None if requires_grad is None else bool(requires_grad),
     )
     if not allowed.named("noise", "mask") or allowed.named("binary") in ([], ["div"]):
         draws = ", ".join(name for name, op in OPS.items() if op.is_draw)

@@ -15,7 +15,7 @@ from hypothesis.strategies import SearchStrategy
 from rngparity.errors import UsageError
 from rngparity.fuzzing import targets
 from rngparity.fuzzing.cases import variants
-from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
+from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, mixed_sizes
 from rngparity.fuzzing.jobs import Screen
 from rngparity.fuzzing.journal import Journal
 from rngparity.fuzzing.pool import Pool, Task, is_simulated
@@ -28,8 +28,10 @@ from rngparity.simulator import DEVICE_NAME
 
 DEFAULT_EXAMPLES = 100
 _SPARE_VARIANTS = 2
-"""Tried when a variant is refused, or when nvFuser cuts all alike and the campaign lags behind its goal."""
-_RECUT_GOAL = 0.6
+"""Tried when a variant is refused."""
+# The share of programs that nvFuser has cut differently steers the campaign. Below the goal, the variant
+# likeliest to move a cut is chosen. Below the floor, the spare ones are tried too, until one does.
+_RECUT_GOAL, _RECUT_FLOOR = 0.65, 0.53
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly over [0, 1), however few there are
 _SECONDS_BETWEEN_SUMMARIES = 5
 
@@ -177,8 +179,12 @@ class _Campaign:
         chance = random.Random(f"{settings.seed} {number} variants")
         seed = chance.randrange(2**31)
         wanted = settings.variants or (1 if target.executor.matches_eager else 2)
-        runs = [program, *variants(program, target.executor.traits, chance)][: wanted + _SPARE_VARIANTS]
-        lags = wanted > 1 and coverage.has_segments and coverage.recut <= _RECUT_GOAL * coverage.programs
+        others = variants(program, target.executor.traits, chance)
+        steers = wanted > 1 and coverage.has_segments
+        if steers and coverage.recut < _RECUT_GOAL * coverage.programs:
+            others = likeliest_recut_first(program, others)
+        lags = steers and coverage.recut <= _RECUT_FLOOR * coverage.programs
+        runs = [program, *others][: wanted + _SPARE_VARIANTS]
         screening = yield from screened(Screen(target, runs, wanted, seed, until_recut=lags))
         coverage.add(screening, wanted)
         symptoms = screening.symptoms

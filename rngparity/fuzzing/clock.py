@@ -2,7 +2,6 @@
 
 import resource
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,11 +30,9 @@ class Clock:
         finally:
             self._executor += self._since(start)[0]
 
-    def seconds(self) -> Counter[str]:
+    def seconds(self) -> dict[str, float]:
         outside_kernels, in_kernels = self._since(self._start)
-        return Counter(
-            dict(zip(PARTS, (self._executor, in_kernels, outside_kernels - self._executor), strict=True))
-        )
+        return dict(zip(PARTS, (self._executor, in_kernels, outside_kernels - self._executor), strict=True))
 
     def _since(self, start: tuple[float, float]) -> tuple[float, float]:
         outside, inside = self._now()

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Sequence
 
 import hypothesis
 from hypothesis import strategies as st
@@ -44,14 +45,28 @@ class ProgramSource:
                 if not isinstance(program, Program):
                     raise UsageError(f"the strategy must give generated programs, not {program!r:.80}")
                 # Some single kernels stay: the order of draws within one matters too.
-                if not self._steer_to_cuts or needs_several_kernels(program) or chance.random() < 0.15:
+                if not self._steer_to_cuts or len(likely_kernels(program)) > 1 or chance.random() < 0.15:
                     return program
         raise UsageError(f"the strategy gave no program in {_ATTEMPTS} attempts")
 
 
-def needs_several_kernels(program: Program) -> bool:
-    """A guess: nvFuser parts outputs of different shapes, and different reductions."""
-    steps = [step for value, step in program.numbered_steps.items() if value in program.live]
-    reductions = {step.op for step in steps if step.definition.role in ("reduction", "normalisation")}
-    is_forced = any(step.op in ("boundary", "matmul") for step in steps)
-    return is_forced or len(reductions) > 1 or len({program.shapes[value] for value in program.outputs}) > 1
+def likely_kernels(program: Program) -> frozenset[object]:
+    """A guess at what nvFuser cannot put in one kernel: different reductions, and what a boundary parts."""
+    steps = {value: step for value, step in program.numbered_steps.items() if value in program.live}
+    read = {operand for step in steps.values() for operand in step.operands}
+    marks: set[object] = {value for value in program.cuts if value not in program.draws}
+    for value, step in steps.items():
+        if step.definition.role in ("reduction", "normalisation"):
+            marks.add((step.op.removesuffix("_keepdim"), step.parameter))
+        elif step.op == "matmul" or (step.op == "boundary" and value in read):
+            marks.add(value)
+    reduced = {value for value, step in steps.items() if step.definition.role == "reduction"}
+    sizes = {
+        program.types[v].size for v in program.outputs if program.returning([v]).live.isdisjoint(reduced)
+    }
+    return frozenset(marks | {("pointwise", size) for size in sizes})
+
+
+def likeliest_recut_first(program: Program, variants: Sequence[Program]) -> list[Program]:
+    kernels = likely_kernels(program)
+    return sorted(variants, key=lambda variant: likely_kernels(variant) == kernels)

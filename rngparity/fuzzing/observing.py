@@ -122,9 +122,8 @@ def _sources(
         yield from (PhiloxOffset(offset, key) for key in keys[:1] for offset in range(len(program.draws)))
     elif generator.device.type == "cuda":
         seed, offsets = generator.initial_seed(), range(generator.get_offset() // WORDS_PER_BLOCK)
-        yield from sorted(
-            [*kernels, *(PhiloxOffset(at, seed) for at in offsets)], key=lambda each: each.place
-        )
+        sources: list[Source] = [*kernels, *(PhiloxOffset(offset, seed) for offset in offsets)]
+        yield from sorted(sources, key=lambda source: source.place)
     else:
         place = 0
         for kernel in kernels:

@@ -39,7 +39,7 @@ class Coverage:
     checked_in_full: int = 0
     contrasted_by: Counter[str] = field(default_factory=Counter)
     recut_by: Counter[str] = field(default_factory=Counter)
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
     def add(self, screening: Screening, variants_wanted: int) -> None:
         culprits = {
@@ -55,7 +55,8 @@ class Coverage:
         self.changed += any(symptom.kind.property in _STREAM_PROPERTIES for symptom in screening.symptoms)
         self.contrasted_by.update(set(screening.contrasts))
         self.recut_by.update(set(screening.recut))
-        self.seconds.update(screening.seconds)
+        for part, seconds in screening.seconds.items():
+            self.seconds[part] += seconds
 
     @property
     def why_it_showed_nothing(self) -> str | None:

@@ -3,7 +3,6 @@
 `check` must discover a function's draws. Here the program's form tells them, so each run can be decoded.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from torch import Tensor
 from rngparity.backends.nvfuser_segments import SegmentsUnreadable, is_recut
 from rngparity.fuzzing import causes, crashes
 from rngparity.fuzzing.cases import Case, Change, Kind, Symptom, are_comparable, change, shared_outputs
-from rngparity.fuzzing.clock import Clock
+from rngparity.fuzzing.clock import PARTS, Clock
 from rngparity.fuzzing.decoding import Assignment, decode, numbers_of, read_off
 from rngparity.fuzzing.observing import Observed, observe
 from rngparity.fuzzing.reference import Reference, error, is_wild
@@ -40,7 +39,7 @@ class Screening:
     contrasts: list[Change] = field(default_factory=list)
     recut: list[Change] = field(default_factory=list)
     decoded: int = 0
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
     def has_verdict(self, variants_wanted: int) -> bool:
         return bool(self.contrasts if variants_wanted > 1 else self.judged)

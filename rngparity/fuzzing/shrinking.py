@@ -19,6 +19,7 @@ from rngparity.programs.tameness import is_tame
 Edit = Callable[[Program], Program]
 
 _PLAIN_OPS = ("uniform", "mul", "add", "sub", "neg", "scale")
+_PLAIN: dict[str, Any] = {"dtype": "float32", "layout": "contiguous"}
 _SMALL = (4, 8)
 
 
@@ -69,9 +70,8 @@ def _features_of(step: Step) -> set[str]:
 
 def _without_feature(feature: str, program: Program) -> Program:
     if feature in DTYPES or feature in LAYOUTS:
-        return _with_inputs(
-            program, **{"dtype": "float32"} if feature in DTYPES else {"layout": "contiguous"}
-        )
+        field = "dtype" if feature in DTYPES else "layout"
+        return _with_inputs(program, None, **{field: _PLAIN[field]})
     if feature in ("checkpoint", "graph break"):
         return _with_steps(program, program.numbered_steps, checkpointed=False, after_break=False)
     for value, step in reversed(program.numbered_steps.items()):
@@ -121,7 +121,7 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
         yield partial(_not_returning, dropped)
     for mark in "checkpointed", "after_break":
         for chosen in [steps, *([value] for value in steps)]:
-            yield partial(_with_steps, values=chosen, **{mark: False})
+            yield partial(_with_steps, values=chosen, **dict[str, Any]({mark: False}))
     for value, step in steps.items():
         alike = [name for name in _PLAIN_OPS if OPS[name].arity == step.definition.arity]
         plain = "uniform" if step.definition.is_draw else next(n for n in alike if not OPS[n].is_draw)
@@ -129,14 +129,11 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
             yield partial(_with_steps, values=[value], op=name, parameter=None)
     for value in range(1, len(program.inputs)):
         yield partial(_bypassing, value=value, stand_in=0)
-    for field, plainest in (*_PLAIN.items(), ("requires_grad", False)):
+    for field, plainest in (_PLAIN | {"requires_grad": False}).items():
         for position in [None, *range(len(program.inputs))]:
             yield partial(_with_inputs, position=position, **{field: plainest})
     yield lambda each: each.cut_after(())
     yield _on_small_matrices
-
-
-_PLAIN: dict[str, Any] = {"dtype": "float32", "layout": "contiguous"}
 
 
 def _needed(program: Program, values: Iterable[int]) -> set[int]:

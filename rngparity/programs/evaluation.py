@@ -20,7 +20,7 @@ def evaluate(
     values = dict(enumerate(args))
     for value, step in program.numbered_steps.items():
         if value in program.live:
-            operands = [values[operand] for operand in step.operands] or [None]
+            operands = [values[operand] for operand in step.operands]
             values[value] = _function(step, rounding)(*operands, s=streams.get(value))
     return [values[output] for output in program.outputs]
 
