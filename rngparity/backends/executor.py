@@ -8,7 +8,6 @@ from typing import Any, Literal
 from rngparity.errors import UsageError
 from rngparity.running.evidence import Coverage
 from rngparity.tracing.dynamo import Observation
-from rngparity.tracing.recording import Recording
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -23,7 +22,6 @@ class Traits:
         cuda: Whether the program is moved to a GPU, and whether the simulated device will do.
         segments: It runs nvFuser, whose cuts are recorded.
         lowers_programs: It takes generated programs only.
-        may_hang: Why this program must not be tried without a timeout.
         pinned: The streams that it is pinned to, if any.
     """
 
@@ -33,7 +31,6 @@ class Traits:
     segments: bool = False
     lowers_programs: bool = False
     has_autograd: bool = True
-    may_hang: Callable[[Recording], str | None] = lambda _: None
     pinned: str | None = None
 
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
@@ -16,8 +17,11 @@ from rngparity.errors import ExecutorUnavailable, UsageError
 from rngparity.pinning.dynamo_backend import Backend, bare_backend, streams_being_traced
 from rngparity.pinning.executors import pinned
 from rngparity.pinning.refusals import PinError, checked_streams
+from rngparity.tracing.dynamo import Observation
 
 Program = TypeVar("Program", bound=Callable[..., Any])
+
+_SIMULATE = "to use the simulated device, start the script with `rngparity simulate`"
 
 
 def pin(fn: Program, executor: str | Executor = "inductor", streams: str = "eager") -> Program:
@@ -38,7 +42,18 @@ def pin(fn: Program, executor: str | Executor = "inductor", streams: str = "eage
     if hasattr(fn, "get_compiler_config") or hasattr(fn, "_lc_cd"):
         raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
     chosen = executor if isinstance(executor, Executor) else registry.executor(executor)
-    call = _dispatcher(fn, pinned(chosen, streams).compile(fn), streams)
+    if chosen.traits.cuda == "real or simulated" and not requirements.has_gpu():
+        if chosen.traits.lowers_programs:
+            raise ExecutorUnavailable(f"{chosen.name} has no GPU here: {_SIMULATE}")
+        warnings.warn(
+            f"nvFuser has no GPU here, so Thunder's torch executor stands in for it: {_SIMULATE}",
+            stacklevel=2,
+        )
+        chosen = registry.executor("thunder")
+    compiled = pinned(chosen, streams).compile(fn)
+    call = _dispatcher(
+        fn, _warning_if_unfused(compiled, chosen) if chosen.traits.family == "nvfuser" else compiled, streams
+    )
     if isinstance(fn, nn.Module):
         return cast(Program, _pinned_module(fn, call, executor, streams))
     return cast(Program, wraps(fn)(call))
@@ -62,6 +77,21 @@ def pin_transform(streams: str = "eager") -> Any:
     from rngparity.pinning.thunder_transform import PinTransform
 
     return PinTransform(streams)
+
+
+def _warning_if_unfused(compiled: Any, executor: Executor) -> Callable[..., Any]:
+    """nvFuser takes only CUDA tensors, and Thunder says nothing when it gets none."""
+    is_first = True
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_first
+        result = compiled(*args, **kwargs)
+        if is_first and not (coverage := executor.coverage(compiled.own, Observation())).compiled:
+            warnings.warn(f"{coverage.summary}; it takes CUDA tensors only", stacklevel=5)
+        is_first = False
+        return result
+
+    return call
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,9 +1,11 @@
 """An executor's compiled form of a function, with its draws pinned. Uses private Dynamo and Thunder names."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from types import FunctionType
 from typing import Any
 
@@ -13,8 +15,10 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 from rngparity.backends.executor import Executor
 from rngparity.errors import RngParityError
+from rngparity.pinning import keys
 from rngparity.pinning.dynamo_backend import PinningBackend, pinning_compiles
 from rngparity.pinning.loose_draws import paused, philox_call
+from rngparity.pinning.refusals import PinError
 
 _serials = itertools.count(1)
 _pins = 0
@@ -95,6 +99,8 @@ class Compiled:
 
     def _compile_graph(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         compiled = self._executor.compile(module)
+        if "thunder" in sys.modules:
+            import_module("rngparity.pinning.thunder_rewriting")
 
         def run(*args: Any) -> Any:
             self.own = compiled
@@ -104,6 +110,8 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         eager = self._front_end == "eager"
+        if self._streams == "eager" and keys.current_count() is not None:
+            raise PinError("a function pinned to eager's streams was called inside one pinned to Philox's")
         if eager and self._streams == "eager":
             return self._run(*args, **kwargs)
         if self._front_end == "thunder":
@@ -119,7 +127,7 @@ class Compiled:
 
 @contextmanager
 def _stance(eager: bool) -> Iterator[None]:
-    """Under eager Philox, a plain `torch.compile` further in would draw numbers of its own. A pin may compile."""
+    """Inside eager Philox, a plain `torch.compile` would draw numbers of its own. A pin may compile."""
     if eager == _local.forced_eager:
         yield
         return

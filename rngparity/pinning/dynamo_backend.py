@@ -1,6 +1,5 @@
 """A `torch.compile` backend that pins each graph, and hands it to another. Uses private Dynamo names."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 from rngparity.errors import UsageError
 from rngparity.pinning import keys
 from rngparity.pinning.fx_rewriting import PinnedGraph, pin_graph
-from rngparity.pinning.loose_draws import HIDDEN_DRAW, paused
-from rngparity.pinning.refusals import refusal
+from rngparity.pinning.loose_draws import paused
+from rngparity.pinning.refusals import HIDDEN_DRAW, refusal
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import line_of
 from rngparity.tracing.fx_inlining import example
@@ -69,10 +68,10 @@ class PinningBackend:
                 "rngparity.pin takes functions with graph breaks"
             )
         import_module("rngparity.pinning.inductor_lowering")
-        if "thunder" in sys.modules:
-            import_module("rngparity.pinning.thunder_rewriting")
         # nvFuser takes the key as a number, and reading it off a GPU would wait for the GPU.
         on_host = any(type(backend).__name__ == "ThunderCompiler" for backend in _wrapped(self.inner))
+        if on_host:
+            import_module("rngparity.pinning.thunder_rewriting")
         examples = [value for node in module.graph.nodes for value in tensors_in(example(node))]
         states: list[Tensor] = []
 
@@ -163,10 +162,6 @@ class _CompiledGraph:
         generators = self._unwatched
 
         class Search(fx.Interpreter):
-            def fetch_attr(self, target: str) -> Any:
-                value = super().fetch_attr(target)
-                return value
-
             def run_node(self, node: fx.Node) -> Any:
                 before = list(map(state_bytes, generators))
                 result = super().run_node(node)

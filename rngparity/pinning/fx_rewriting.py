@@ -13,13 +13,12 @@ from torch.utils._pytree import tree_map_only
 from rngparity.pinning.refusals import Unpinnable, refusal
 from rngparity.pinning.sites import ATTENTIONS, PinnedSite, layouts_of, pinned_call
 from rngparity.pinning.substitution import Sighting, is_seeded
-from rngparity.tracing.catalogue import CALLS, canonical, name_of
+from rngparity.tracing.catalogue import CALLS, Given, canonical, name_of
 from rngparity.tracing.fx_graphs import is_call, is_draw, line_of
 from rngparity.tracing.fx_inlining import add_call, example
-from rngparity.tracing.kernels import default_generator, tensors_in
+from rngparity.tracing.kernels import tensors_in
 
 _RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_CPU = torch.device("cpu")
 _OPAQUE_HOMES = ("torch.nn.init", "torch._numpy")
 
 
@@ -122,8 +121,6 @@ def _count(node: fx.Node) -> int:
 
 def _is_active(node: fx.Node, name: str) -> bool:
     """The catalogue takes a symbolic rate for a real one. The graph is specialised on it anyway."""
-    from rngparity.tracing.catalogue import Given
-
     return CALLS[name].active(Given(*tree_map_only(torch.SymFloat, float, _examples(node))))
 
 
@@ -227,12 +224,6 @@ def _items(node: fx.Node, positions: range) -> list[fx.Node]:
         return [
             add_call(node.graph, node, operator.getitem, (node, i), {}, example(node)[i]) for i in positions
         ]
-
-
-def example_state(streams: str, device: torch.device) -> Tensor:
-    if streams == "eager":
-        return default_generator(device).get_state()
-    return torch.zeros(2, dtype=torch.int64, device=device)
 
 
 def pin_graph(

@@ -16,16 +16,12 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from rngparity.pinning import keys
-from rngparity.pinning.refusals import Unpinnable, refusal
+from rngparity.pinning.refusals import HIDDEN_DRAW, Unpinnable, refusal
 from rngparity.pinning.sites import ATTENTIONS, unfused_attention
 from rngparity.pinning.substitution import PhiloxDraws
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.catalogue import draws_with, name_of
 from rngparity.tracing.kernels import KernelCall, state_bytes
-
-HIDDEN_DRAW = (
-    "it draws inside a custom op; tag the op torch.Tag.nondeterministic_seeded and use streams='eager'"
-)
 
 Listener = Callable[[KernelCall, Tensor], None]
 

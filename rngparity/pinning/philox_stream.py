@@ -4,7 +4,9 @@ tests/pinning/test_philox_stream.py holds the golden values.
 """
 
 import math
+import zlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 ROUNDS = 10
 
-_BLOCKS_AT_ONCE = {"cpu": 2**13}  # the words of so many blocks stay in the cache
+_BLOCKS_AT_ONCE = {"cpu": 2**14}  # the words of so many blocks stay in the cache
 _BLOCKS_AT_ONCE_ON_A_GPU = 2**20
 
 
@@ -74,15 +76,20 @@ def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, 
     return result
 
 
+# Inductor's caches know an op by its name alone, so the name changes with the code that lowers it.
+_LOWERING = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("inductor_*.py")))
+_OVERLOAD = f"r{zlib.crc32(_LOWERING):08x}"
+_NAME = f"rngparity::philox.{_OVERLOAD}"
+
 torch.library.define(
-    "rngparity::philox", "(Tensor state, int draw, SymInt[] shape, ScalarType dtype, bool normal) -> Tensor"
+    _NAME, "(Tensor state, int draw, SymInt[] shape, ScalarType dtype, bool normal) -> Tensor"
 )
-torch.library.impl("rngparity::philox", "default", torch.compiler.disable(_philox))
+torch.library.impl(_NAME, "default", torch.compiler.disable(_philox))
 torch.library.register_fake(
-    "rngparity::philox", lambda state, draw, shape, dtype, normal: state.new_empty(shape, dtype=dtype)
+    _NAME, lambda state, draw, shape, dtype, normal: state.new_empty(shape, dtype=dtype)
 )
 
-philox = torch.ops.rngparity.philox.default
+philox = getattr(torch.ops.rngparity.philox, _OVERLOAD)
 """Uniforms on [0, 1), or standard normals in float32 or float64, on the device of `state`.
 
 `state` holds the key and the offset of draw 0, as two int64s.

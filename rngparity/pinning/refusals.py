@@ -6,6 +6,10 @@ from rngparity.errors import RngParityError, UsageError
 from rngparity.tracing.draw import Line
 
 STREAMS = ("eager", "philox")
+HIDDEN_DRAW = (
+    "it draws inside a custom op. Tag the op torch.Tag.nondeterministic_seeded, "
+    "and pin it to eager's streams under an executor that Dynamo traces for"
+)
 
 
 class PinError(RngParityError, RuntimeError):

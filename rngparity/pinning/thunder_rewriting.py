@@ -59,21 +59,17 @@ def _floats(tree: Any) -> list[Any]:
 
 
 def _run_backward(name: str, state: Tensor, choice: int | None, args: Any, kwargs: Any, grads: Any) -> Any:
-    leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in _floats((args, kwargs))}
-    order = [leaves[id(tensor)] for tensor in _floats((args, kwargs))]
+    operands = _floats((args, kwargs))
+    leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in operands}
     with torch.enable_grad():
         args, kwargs = tree_map_only(Tensor, lambda t: leaves.get(id(t), t), (args, kwargs))
         results = _floats(_run_whole(name, state, choice, args, kwargs))
-        pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if result.requires_grad]
-        if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
-    # An argument that was given twice gets its gradient once.
-    found = [leaves.pop(key).grad if (key := _key(leaves, leaf)) else None for leaf in order]
-    return tuple(torch.zeros_like(leaf) if g is None else g for leaf, g in zip(order, found, strict=True))
-
-
-def _key(leaves: dict[int, Tensor], leaf: Tensor) -> int | None:
-    return next((key for key, value in leaves.items() if value is leaf), None)
+    pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if result.requires_grad]
+    if pairs:
+        torch.autograd.backward(*zip(*pairs, strict=True))
+    found = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
+    # An operand that was given twice gets its gradient once.
+    return tuple(found.pop(id(t)) if id(t) in found else torch.zeros_like(t) for t in operands)
 
 
 def _backward_meta(name: str, state: Any, choice: Any, args: Any, kwargs: Any, grads: Any) -> Any:
@@ -112,12 +108,6 @@ def kernels_of(site: PinnedSite, args: Any, kwargs: Any) -> tuple[list[KernelCal
 
 def _keep_mask(x: Tensor, p: float) -> Tensor:
     return torch.native_dropout(x, p, True)[1]
-
-
-def _on_template(
-    function: Callable[..., Any], like: Any, layouts: Callable[[Any], Any], *args: Any, **kwargs: Any
-) -> Any:
-    return function(*args, **kwargs)
 
 
 class Pinner:

@@ -47,7 +47,10 @@ def _functions() -> dict[Any, list[Callable[..., Any]]]:
 
 def torch_functions(symbol: Symbol) -> list[Callable[..., Any]]:
     """The torch functions that Thunder takes this symbol for."""
-    return _functions().get(symbol.sym.id, [])
+    if functions := _functions().get(symbol.sym.id):
+        return functions
+    namesake = getattr(torch, symbol.sym.name, None)  # Thunder's table has dispatchers for `add` and its like
+    return [namesake] if symbol.sym.id == f"torch.{symbol.sym.name}" and callable(namesake) else []
 
 
 def to_torch(value: Any) -> Any:

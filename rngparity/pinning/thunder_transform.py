@@ -19,6 +19,7 @@ from rngparity.pinning import keys
 from rngparity.pinning.refusals import refusal
 from rngparity.pinning.sites import Layouts, PinnedSite
 from rngparity.pinning.thunder_ops import operator, proxy_like
+from rngparity.pinning.thunder_refusals import refuse_python_draws, watch_opaque_calls
 from rngparity.pinning.thunder_rewriting import Pinner, kernels_of
 from rngparity.pinning.thunder_shadows import eager_layouts, to_torch, torch_functions
 from rngparity.tracing.catalogue import draws_with
@@ -94,6 +95,7 @@ def _flattened(symbol: Symbol) -> Iterator[Symbol]:
 class PinTransform(Transform):  # type: ignore[misc]
     def __init__(self, streams: str) -> None:
         self.streams = streams
+        refuse_python_draws(PinTransform)
 
     def _site(self, symbol: Symbol, first: int) -> PinnedSite:
         op = symbol.sym.name
@@ -105,6 +107,10 @@ class PinTransform(Transform):  # type: ignore[misc]
                 kernels, _ = kernels_of(site, symbol.args, symbol.kwargs)
                 return replace(site, draws=range(first, first + len(kernels)))
         raise refusal(op, line_of(symbol), "no torch function takes its arguments")
+
+    def transform_trace_post_optimization(self, trace: Any, **_: Any) -> Any:
+        watch_opaque_calls(trace)
+        return trace
 
     def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
         *symbols, last = (part for symbol in trace.bound_symbols for part in _flattened(symbol))

@@ -1,0 +1,116 @@
+"""What pinning costs, as ratios to the same work unpinned.
+
+Both sides of a ratio are timed in turns. A figure is the median over those pairs, with a 95% confidence
+interval. A target is "met" or "missed" only if the whole interval lies on one side of it.
+"""
+
+import argparse
+import tracemalloc
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from replay_overhead import (
+    MIN_PAIRS,
+    MODEL,
+    Job,
+    Result,
+    describe_machine,
+    print_table,
+    summarise,
+    time_in_turns,
+)
+from torch._dynamo.utils import counters
+from torch.profiler import ProfilerActivity, profile
+
+import rngparity
+
+RATE = 0.1
+MEMORY_TARGET = 3
+
+
+def dropout(x: torch.Tensor) -> torch.Tensor:
+    return F.dropout(x, RATE)
+
+
+def compare(name: str, pinned: Job, baseline: Job, pairs: int, target: float) -> Result:
+    for _ in range(3):
+        pinned(), baseline()
+    graphs = counters["stats"]["unique_graphs"]
+    timed = time_in_turns(pinned, baseline, pairs, calls=1)
+    return summarise(name, "cpu", timed, target, counters["stats"]["unique_graphs"] - graphs)
+
+
+def training_step(compile_model: Callable[[torch.nn.Module], Any]) -> Job:
+    torch.manual_seed(0)
+    width = MODEL["width"]
+    layer = torch.nn.TransformerEncoderLayer(width, MODEL["heads"], 4 * width, RATE, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, MODEL["layers"])
+    forward, optimizer = compile_model(model), torch.optim.AdamW(model.parameters(), lr=1e-4)
+    inputs, targets = torch.randn(2, MODEL["batch"], MODEL["tokens"], width)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        F.mse_loss(forward(inputs), targets).backward()
+        optimizer.step()
+
+    return step
+
+
+def dropout_ratios(x: torch.Tensor, pairs: int) -> Iterator[Result]:
+    for executor, baseline, target in ("inductor", torch.compile(dropout), 0.6), ("eager", dropout, 4):
+        pinned = rngparity.pin(dropout, executor, "philox")
+        yield compare(
+            f"dropout: philox / {executor}", partial(pinned, x), partial(baseline, x), pairs, target
+        )
+
+
+def step_ratios(pairs: int) -> Iterator[Result]:
+    for streams, baseline, target in ("philox", "inductor", 1.0), ("eager", "inductor_fallback", 1.1):
+        pinned = training_step(partial(rngparity.pin, executor="inductor", streams=streams))
+        unpinned = training_step(rngparity.executor(baseline).compile)
+        yield compare(f"step: {streams} / {baseline}", pinned, unpinned, pairs, target)
+
+
+def peak_bytes(job: Job) -> int:
+    """The most that torch held at once, plus the most that NumPy and Python did."""
+    job()
+    tracemalloc.start()
+    job()
+    pythons = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
+        job()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return pythons + int(changes.cumsum(0).max())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--pairs", type=int, default=100, help="timed pairs for each ratio (default: 100)")
+    parser.add_argument("--threads", type=int, default=1, help="torch's CPU threads (default: 1)")
+    parser.add_argument("--floats", type=int, default=2**21, help="in the dropout (default: 2,097,152)")
+    parser.add_argument("--only", choices=["dropout", "step"], help="measure this part alone")
+    options = parser.parse_args(argv)
+    if options.pairs < MIN_PAIRS or min(options.threads, options.floats) < 1:
+        parser.error(f"--pairs must be at least {MIN_PAIRS}, and --threads and --floats at least 1")
+    torch.set_num_threads(options.threads)
+
+    x = torch.randn(options.floats)
+    results = [] if options.only == "step" else list(dropout_ratios(x, options.pairs))
+    results += [] if options.only == "dropout" else step_ratios(options.pairs)
+    print_table(results, describe_machine(None))
+    if options.only != "step":
+        pinned, own = (
+            peak_bytes(partial(f, x)) / x.nbytes for f in (rngparity.pin(dropout, "eager", "philox"), dropout)
+        )
+        verdict = "met" if pinned <= MEMORY_TARGET else "missed"
+        print(f"peak memory of the eager dropout, in outputs: philox {pinned:.2f}, unpinned {own:.2f}")
+        print(f"target {MEMORY_TARGET}: {verdict}")
+
+
+if __name__ == "__main__":
+    main()
