@@ -13,6 +13,7 @@ from rngparity.fuzzing.crashes import CRASHED
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, function, fusion_source
 from rngparity.programs.evaluation import coarsest_eps
+from rngparity.programs.fusion import shielded
 from rngparity.programs.inputs import EXAMPLE_SOURCE, example_sources
 
 _THUNDER = "import thunder"
@@ -89,6 +90,7 @@ class _Writer:
         if self.is_raw:
             imports = ["import torch", fusion_source.IMPORT]
             explicit = self.target.mode is not None
+            named = [(shielded(p) if self.target.pin else p, name) for p, name in named]
             functions = [fusion_source.definition(p, explicit=explicit, name=name) for p, name in named]
         else:
             imports = [*function.imports(self.programs[0]), *self._imports()]
@@ -124,6 +126,8 @@ def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
     kind, program = symptom.kind, symptom.case.first
     w = _Writer(target, symptom.case.programs, seed)
     trains = program.requires_grad and not w.is_raw
+    if w.is_raw and target.pin == "eager":
+        return  # that is another fusion, which only rngparity builds
     if kind.cause == CRASHED:
         yield w.script(w.call("outputs"))
         if trains:

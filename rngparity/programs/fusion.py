@@ -61,6 +61,19 @@ def lower(program: Program, *, offsets: Literal["implicit", "explicit"]) -> Lowe
     return LoweredProgram(program, explicit, scope["fusion"]())
 
 
+def shielded(program: Program) -> Program:
+    """With a cut after each noise that is padded or concatenated.
+
+    nvFuser 0.2.36 may vectorise a pad whose operand comes from no input. It then skips the draw for each
+    vector that crosses the edge, and those elements are zero.
+    """
+    steps = program.numbered_steps
+    resized = [value for value, step in steps.items() if step.op in ("pad", "cat") and value in program.live]
+    reaching = program.returning(resized).live_draws if resized else ()
+    noise = [draw for draw in reaching if steps[draw].definition.role == "noise"]
+    return program.cut_after(dict.fromkeys([*program.cuts, *noise]))
+
+
 def _take_streams(device: torch.device, count: int) -> tuple[int, int]:
     """Return the generator's seed and offset as nvFuser wants them, and move it past `count` draws."""
     generator = torch.cuda.default_generators[device.index]
