@@ -8,6 +8,7 @@ The variant is called on several occasions, with other seeds and varied inputs. 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -22,7 +23,7 @@ from rngparity.numerics.yardstick import Verdict, yardstick
 from rngparity.reporting.accuracy import Accuracy, Grade
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Run
-from rngparity.running.trial import Trial
+from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant
 from rngparity.tracing.recording import RecordedKernel
 from rngparity.tracing.replay import Source
@@ -54,10 +55,10 @@ def audit(trial: Trial, first: Occasion, count: int = OCCASIONS, *, measure: boo
     for account, confirmed in _candidates(trial, Variant(first.grad), first.call):
         try:
             found = _Series(account, first, measure).run(count)
+            # Streams that give all the observed values need no other confirmation.
+            certain = [each for each in found.mismatches if _is_certain(account, confirmed, found, each)]
         except Strayed:
             continue
-        # Streams that give all the observed values need no other confirmation.
-        certain = [each for each in found.mismatches if _is_certain(account, confirmed, found, each)]
         doubtful = [each.name for each in found.mismatches if each not in certain]
         rows = [row for row in found.accuracies if whole_name(row.name) not in doubtful]
         found = replace(found, mismatches=certain, unexplained=doubtful, accuracies=rows, specimen=None)
@@ -70,7 +71,10 @@ def audit(trial: Trial, first: Occasion, count: int = OCCASIONS, *, measure: boo
 def _candidates(trial: Trial, variant: Variant, call: int) -> Iterator[tuple[Account, bool]]:
     """Ways to get the executor's streams, and whether a replay has confirmed them on the outputs."""
     draws = schedulable(trial.reference.recording(variant.grad, call))
-    account = account_for(trial, variant, call) if draws else None
+    trial.run(variant, trial.reference.seed, call)
+    account = None
+    with suppress(Crash):  # of an exposure, which is not the user's program
+        account = account_for(trial, variant, call) if draws else None
     if account is not None:
         yield account, True
     if draws and not (account and account.exposed) and (exposed := exposure_of(trial, variant, call)):
@@ -208,15 +212,23 @@ def _observe(trial: Trial, variant: Variant, occasion: Occasion) -> Observed:
     return observe(trial.reference.subject, occasion, call)
 
 
+@contextmanager
+def _exposing() -> Iterator[None]:
+    try:
+        yield
+    except Crash as crash:
+        raise Strayed(str(crash)) from None
+
+
 def _sources(account: Account, occasion: Occasion) -> Mapping[int, Source]:
-    if account.exposed is not None and occasion.variation:
-        conditions = replace(occasion.conditions(account.trial.reference.subject), backward=None)
-        return account.sources_in(
-            account.trial.run_again(account.exposed, occasion.seed, conditions), occasion.seed
-        )
-    if (sources := account.sources(occasion.seed)) is None:
-        raise Strayed("it makes other draws")
-    return sources
+    with _exposing():
+        if account.exposed is not None and occasion.variation:
+            conditions = replace(occasion.conditions(account.trial.reference.subject), backward=None)
+            run = account.trial.run_again(account.exposed, occasion.seed, conditions)
+            return account.sources_in(run, occasion.seed)
+        if (sources := account.sources(occasion.seed)) is None:
+            raise Strayed("it makes other draws")
+        return sources
 
 
 def _is_certain(account: Account, confirmed: bool, found: Audit, mismatch: Mismatch) -> bool:
@@ -240,7 +252,8 @@ def _is_certain(account: Account, confirmed: bool, found: Audit, mismatch: Misma
     # An exposure that has changed nothing shows the streams of the unaltered variant.
     own = specimen.observed.tensors
     key = (_observe, account, occasion)
-    exposed = trial.remember(key, partial(_observe, trial, account.exposed, occasion)).tensors
+    with _exposing():
+        exposed = trial.remember(key, partial(_observe, trial, account.exposed, occasion)).tensors
     complete = (
         recording.live().intersection(schedulable(recording)) <= (account.sources(occasion.seed) or {}).keys()
     )

@@ -105,7 +105,7 @@ def observe(subject: Subject, occasion: Occasion, call: Callable[[Conditions], R
 
 
 class Strayed(Exception):
-    """With these streams and inputs, eager fails or makes other draws than those recorded."""
+    """The streams cannot be had, or with them eager fails or makes other draws than those recorded."""
 
 
 class EagerSide:
@@ -173,7 +173,9 @@ class EagerSide:
         if mode.failure is not None:
             raise NoReference(mode.failure)
         for name, leaf in leaves.items():
-            gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+            is_none = leaf.grad is None or gradient_name(name) in self.plain.without_gradient
+            gradient = torch.zeros_like(leaf) if is_none else leaf.grad
+            assert gradient is not None
             exact[gradient_name(name)] = frozen(mode.wide(gradient))
         if any(name not in exact or exact[name].shape != t.shape for name, t in self.plain.tensors.items()):
             raise NoReference("in float64 the program takes another path")

@@ -73,7 +73,7 @@ class Specimen:
         own, eager = observed.footprint, side.plain.footprint
         comparable = own.comparable(eager)
         if comparable == own.forms.keys() == eager.forms.keys():  # or else the cotangents differ
-            comparable = set(side.plain.tensors)
+            comparable = side.plain.tensors.keys() - (observed.without_gradient & side.plain.without_gradient)
         self._wholes = [name for name in side.plain.tensors if name in comparable]
         cliffs = {name: _below_cliff(side.plain.tensors[name]) for name in self._wholes}
         self._cliffs = {name: small for name, small in cliffs.items() if small is not None}

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from rngparity.explaining.accounts import has_eagers_outputs
 from rngparity.explaining.locating import locate
 from rngparity.numerics.audit import OCCASIONS, Audit, audit
 from rngparity.numerics.footprints import Mismatch
@@ -43,13 +44,19 @@ def check(trial: Trial, tally: Tally) -> None:
 
 
 def _first_occasions(trial: Trial, tally: Tally) -> Iterator[Occasion]:
-    """With grad first, as it shows the most. `no_grad` is not worth a compile of its own."""
+    """With grad first, as it shows the most."""
     reference = trial.reference
     backward = Grad.ON in trial.modes and bool(reference.subject.differentiable(0))
-    modes = [Grad.ON] * backward + [reference.base] + [g for g in trial.modes if Variant(g) in trial.compiles]
-    if backward and (reason := reference.remember(nothing_to_check, lambda: nothing_to_check(trial))):
+    modes = [Grad.ON] * backward + [reference.base]
+    reason = reference.remember(nothing_to_check, lambda: nothing_to_check(trial)) if backward else None
+    if reason not in (None, "no output requires grad"):  # then the executor must give no gradient either
         tally.skips(f"no gradients: {reason}")
         backward = False
+    # `no_grad` is not worth a compile, for the variant or for its streams.
+    with tally.attempt():
+        no_grad = Variant(Grad.NO_GRAD)
+        if Grad.NO_GRAD in trial.modes and no_grad in trial.compiles and has_eagers_outputs(trial, no_grad):
+            modes.append(Grad.NO_GRAD)
     for grad in dict.fromkeys(modes):
         for call in range(len(reference.subject.inputs)):
             yield Occasion(grad, call, reference.seed, backward=backward and grad is Grad.ON)
