@@ -165,4 +165,5 @@ def _is_expected(raised: str | None, kind: Kind) -> bool:
         return False
     if kind.cause == crashes.CRASHED:
         return crashes.signature(raised) == kind.detail
-    return raised.startswith(("AssertionError", "ParityError"))
+    is_its_own = " (in " not in raised or raised.endswith(("(in assert_close)", "(in assert_parity)"))
+    return is_its_own and raised.startswith(("AssertionError", "ParityError"))

@@ -14,19 +14,20 @@ if __name__ == "__main__":
     sys.exit(pytest.main([__file__, "-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
 
 sys.path.insert(0, str(Path(__file__).parent))
-from given_streams import agree, run_on_streams, uniform
-from survey_cuts import examples, run_fusion, survey
+from given_streams import is_given_by
 
 from rngparity.backends.nvfuser_segments import Segment, SegmentsUnreadable, read_segments, recording_segments
 from rngparity.errors import UsageError
-from rngparity.programs import Program, Step
+from rngparity.programs import Input, Program, Step
 from rngparity.programs.fusion import lower
+from rngparity.programs.inputs import example_inputs
 from rngparity.programs.ops import OPS
+from rngparity.simulator.philox import nvfuser_uniform
 
 SEED = 20
 SHAPE = (8, 16)
 
-EVERY_OP = Program(
+BASIC_OPS = Program(
     ((9, 13), (9, 1), (13,)),
     (
         Step("uniform", (0,)),  # 3, unused
@@ -47,6 +48,50 @@ EVERY_OP = Program(
     ),
     (16, 10, 17),
 )
+OTHER_DRAWS = Program(
+    (Input((4, 3, 2, 8), "bfloat16", "channels_last"), Input((4, 3, 2, 8), "float64", "sliced")),
+    (
+        Step("bernoulli", (0,), 0.25),
+        Step("rand", (1,)),
+        Step("randn", (0,)),
+        Step("cast", (4,), "float16"),  # 5
+        Step("exp", (0,)),
+        Step("mul", (2, 6)),
+        Step("div", (3, 1)),
+    ),
+    (5, 7, 8),
+)
+RESHAPING = Program(
+    (Input((9, 13), layout="transposed"),),
+    (
+        Step("dropout", (0,), 0.5),
+        Step("layer_norm", (1,)),
+        Step("pad", (2,)),
+        Step("reshape", (3,), 4),
+        Step("log_softmax", (4,), -1),  # 5
+        Step("cat", (0, 1), 0),
+        Step("matmul", (6, 0)),
+        Step("softmax", (7,), 0),
+    ),
+    (5, 8),
+)
+WRITING = Program(
+    (SHAPE, (14, 6)),
+    (
+        Step("uniform", (0,)),
+        Step("neg", (0,)),
+        Step("view", (3,)),  # 4: must show all three writes
+        Step("flatten", (2,)),
+        Step("add_", (4, 5)),
+        Step("outer_slice", (3,)),
+        Step("inner_slice", (7,)),
+        Step("transpose", (8,)),
+        Step("mul_", (9, 1)),  # 10
+        Step("scale", (3,), 2.0),  # must show two
+        Step("div_", (3, 0)),
+    ),
+    (4, 11, 10),
+)
 TWO_PRODUCTS = Program(
     (SHAPE,), (Step("uniform", (0,)), Step("uniform", (0,)), Step("mul", (0, 1)), Step("add", (0, 2))), (3, 4)
 )
@@ -56,28 +101,56 @@ TWO_REDUCTIONS = Program(
 INNER, OUTER = (Segment("reduction", 1, reductions=(kind,)) for kind in ("inner", "outer"))
 
 
+def uniform(seed, offset, shape):
+    return torch.from_numpy(nvfuser_uniform(seed, offset, shape[0] * shape[1])).view(shape)
+
+
+def run_fusion(lowered, seed):
+    """Its outputs on the CPU, and its segments."""
+    torch.cuda.manual_seed(seed)
+    with recording_segments() as recorded:
+        outputs = lowered(*example_inputs(lowered.program.inputs, "cuda"))
+    (segments,) = recorded
+    return tuple(output.cpu() for output in outputs), segments
+
+
 def implicit_offsets(program, outputs):
     """The one assignment of offsets to live draws that gives these outputs."""
     matching = []
     for order in itertools.permutations(range(len(program.live_draws))):
         offsets = dict(zip(program.live_draws, order, strict=True))
-        if agree(outputs, run_on_streams(program, SEED, [offsets.get(draw, 99) for draw in program.draws])):
+        if is_given_by(program, SEED, [offsets.get(draw, 99) for draw in program.draws], outputs):
             matching.append(offsets)
     (offsets,) = matching
     return offsets
 
 
-def test_explicit_lowering_of_every_op_equals_the_function():
-    assert {step.op for step in EVERY_OP.steps} == set(OPS)
-    outputs, _ = run_fusion(lower(EVERY_OP, offsets="explicit"), SEED)
-    assert agree(outputs, run_on_streams(EVERY_OP, SEED, [0, 1, 2, 3]))
-    for redrawn in [0, 9, 2, 3], [0, 1, 9, 3], [0, 1, 2, 9]:
-        assert not agree(outputs, run_on_streams(EVERY_OP, SEED, redrawn))
+EVERY_OP = [BASIC_OPS, OTHER_DRAWS, RESHAPING, WRITING]
 
 
-def test_implicit_lowering_of_every_op_equals_the_function():
-    outputs, segments = run_fusion(lower(EVERY_OP, offsets="implicit"), SEED)
-    assert sorted(implicit_offsets(EVERY_OP, outputs).values()) == [0, 1, 2]
+def test_these_programs_hold_every_op():
+    assert {step.op for program in EVERY_OP for step in program.steps} == set(OPS)
+
+
+@pytest.mark.parametrize("program", EVERY_OP)
+def test_explicit_lowering_equals_the_function(program):
+    outputs, _ = run_fusion(lower(program, offsets="explicit"), SEED)
+    assert [output.dtype for output in outputs] == [output.dtype for output in program.fn(*program.args)]
+    offsets = list(range(len(program.draws)))
+    assert is_given_by(program, SEED, offsets, outputs)
+    for rank in map(program.draws.index, program.live_draws):
+        assert not is_given_by(program, SEED, [*offsets[:rank], 9, *offsets[rank + 1 :]], outputs)
+
+
+def test_an_input_in_another_layout_is_rearranged():
+    lowered = lower(RESHAPING.returning([1]), offsets="explicit")
+    (output,) = lowered.with_key([RESHAPING.args[0].contiguous().cuda()], SEED)
+    assert is_given_by(lowered.program, SEED, [0], [output.cpu()])
+
+
+def test_implicit_lowering_equals_the_function():
+    outputs, segments = run_fusion(lower(BASIC_OPS, offsets="implicit"), SEED)
+    assert sorted(implicit_offsets(BASIC_OPS, outputs).values()) == [0, 1, 2]
     assert sum(segment.draws for segment in segments) == 3
 
 
@@ -100,14 +173,14 @@ def test_segments_are_recorded_in_launch_order_which_moves_only_implicit_streams
         # The kernel that is launched first takes offset 0.
         assert implicit_offsets(program, outputs) == {1: kernels.index(INNER), 2: kernels.index(OUTER)}
         outputs, _ = run_fusion(lower(program, offsets="explicit"), SEED)
-        assert agree(outputs, run_on_streams(program, SEED, [0, 1]))
+        assert is_given_by(program, SEED, [0, 1], outputs)
     assert orders == {(INNER, OUTER), (OUTER, INNER)}
 
 
 def test_a_boundary_cuts_and_nothing_else_does():
-    def segments_with(op):
+    def segments_with(op, cuts=()):
         steps = (Step("dropout", (0,), 0.5), Step(op, (1,)), Step("normal", (0,)), Step("uniform", (0,)))
-        program = Program((SHAPE,), (*steps, Step("mul", (2, 3)), Step("sub", (5, 4))), (6,))
+        program = Program((SHAPE,), (*steps, Step("mul", (2, 3)), Step("sub", (5, 4))), (6,), cuts)
         return run_fusion(lower(program, offsets="implicit"), SEED)[1]
 
     (whole,) = segments_with("neg")
@@ -116,6 +189,7 @@ def test_a_boundary_cuts_and_nothing_else_does():
     first, second = segments_with("boundary")
     assert (str(first), str(second)) == ("pointwise(1 draw)", "pointwise(2 draws)")
     assert "SegmenterSet" in first.ops and "sub" in second.ops
+    assert segments_with("neg", cuts=[2]) == (first, second)
 
 
 def test_explicit_streams_follow_the_generator_with_one_kernel():
@@ -135,20 +209,8 @@ def test_explicit_streams_follow_the_generator_with_one_kernel():
 def test_lowering_refuses_misuse():
     with pytest.raises(UsageError, match="'implicit' or 'explicit'"):
         lower(TWO_PRODUCTS, offsets="fixed")
-    with pytest.raises(UsageError, match=r"float32 CUDA tensors of shapes \[\(8, 16\)\]"):
+    with pytest.raises(UsageError, match=r"takes the tensors \[\('cuda', 'torch.float32', \(8, 16\)\)\]"):
         lower(TWO_PRODUCTS, offsets="implicit")(*TWO_PRODUCTS.args)
-
-
-def test_generated_programs_agree_and_are_cut_differently():
-    small = (program for program in examples(40, max_draws=3, max_ops=5) if len(program.steps) > 4)
-    cut_differently = 0
-    for program in dict.fromkeys(small):
-        counts = survey(program, SEED)
-        assert "wrong numbers" not in counts
-        cut_differently += "cut differently" in counts
-        if cut_differently == 2:
-            break
-    assert cut_differently == 2
 
 
 def test_recording_nests_ends_is_silent_and_changes_nothing(capfd):

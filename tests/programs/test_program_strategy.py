@@ -4,18 +4,17 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from hypothesis import strategies as st
 
 from rngparity.errors import UsageError
-from rngparity.programs import Step
-from rngparity.programs.form import example_inputs
-from rngparity.programs.ops import OPS
-from rngparity.programs.tameness import Sample, sample_step
-from rngparity.strategies import programs
+from rngparity.programs import Input, Program, Step
+from rngparity.programs.evaluation import eager_stream, evaluate
+from rngparity.programs.inputs import LAYOUTS
+from rngparity.programs.ops import DTYPES, OPS
+from rngparity.programs.tameness import is_tame
+from rngparity.strategies import basic_programs, programs
 
 sys.path.insert(0, str(Path(__file__).parent))
-from given_streams import philox, run_on_streams
-from survey_cuts import examples
+from given_streams import examples, is_given_by, run_on_streams
 
 QUICK = hypothesis.settings(
     max_examples=100,
@@ -28,71 +27,135 @@ QUICK = hypothesis.settings(
 
 @pytest.fixture(scope="module")
 def many():
-    return examples(200)
+    return examples(programs(), 150)
 
 
-def test_the_oracle_is_philox():
-    assert philox(0, 0, [0])[0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
-    assert philox(2**64 - 1, 2**64 - 1, [2**64 - 1])[0].tolist()[0] == 0x408F276D
+def ops_of(program):
+    return {step.op for step in program.steps}
 
 
-def test_on_other_streams_than_the_samples_numbers_are_moderate_and_live_draws_visible(many):
+def shares_a_draw(program):
+    return any(sum(draw in step.operands for step in program.steps) > 1 for draw in program.draws)
+
+
+def writes_through_a_view(program):
+    return any(program.numbered_steps[write].arguments[0] != program.bases[write] for write in program.writes)
+
+
+FEATURES = {
+    "unused_draws": lambda program: program.draws != program.live_draws,
+    "shared_draws": shares_a_draw,
+    "checkpoints": lambda program: any(step.checkpointed for step in program.steps),
+    "graph_breaks": lambda program: any(step.after_break for step in program.steps),
+    "requires_grad": lambda program: program.requires_grad,
+}
+
+
+def test_each_runs_forward_and_backward_with_the_types_that_it_states(many):
+    for program in many:
+        trained = program.requiring_grad(range(len(program.inputs)))
+        with torch.random.fork_rng(devices=[]):
+            outputs = trained.fn(*trained.args)
+            roots = [output.double().sum() for output in outputs if output.requires_grad]
+            torch.autograd.backward(roots)
+        types = [(tuple(each.shape), str(each.dtype).removeprefix("torch.")) for each in outputs]
+        assert types == [program.types[value][:2] for value in program.outputs]
+
+
+def test_evaluation_on_eagers_streams_is_the_function(many):
+    for program in many:
+        steps = program.numbered_steps
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            expected = program.fn(*program.args)
+            torch.default_generator.manual_seed(0)
+            streams = {
+                d: eager_stream(steps[d], program.types[steps[d].arguments[0]].ones()) for d in program.draws
+            }
+        is_narrow = any(each.dtype.endswith("16") for each in program.types)  # dropout rounds its scale first
+        tolerance = 0.2 if is_narrow else 1e-4
+        observed = evaluate(program, program.args, streams)
+        torch.testing.assert_close(observed, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_on_other_streams_than_the_samples_a_changed_draw_still_shows(many):
     for seed, program in enumerate(many):
         offsets = list(range(len(program.draws)))
         outputs = run_on_streams(program, seed, offsets)
-        assert [output.shape for output in outputs] == [program.shapes[value] for value in program.outputs]
         assert all(output.abs().max() < 500 for output in outputs), program
         for rank, draw in enumerate(program.draws):
-            other = run_on_streams(program, seed, [*offsets[:rank], 99, *offsets[rank + 1 :]])
-            change = max(((a - b).abs() / (1 + a.abs())).max() for a, b in zip(outputs, other, strict=True))
-            assert change > 0.005 if draw in program.live_draws else change == 0, (program, draw)
+            is_unnoticed = is_given_by(program, seed, [*offsets[:rank], 99, *offsets[rank + 1 :]], outputs)
+            assert is_unnoticed == (draw not in program.live), (program, draw)
 
 
 def test_the_examples_are_varied(many):
     def share(holds):
         return sum(map(holds, many)) / len(many)
 
-    def shares_a_draw(program):
-        return any(sum(draw in step.operands for step in program.steps) > 1 for draw in program.draws)
-
-    def broadcasts(program):
-        return any(len({program.shapes[value] for value in step.operands}) > 1 for step in program.steps)
-
-    assert {step.op for program in many for step in program.steps} == set(OPS)
-    assert len({program.inputs[0] for program in many}) == 3
-    assert share(lambda program: len(program.outputs) > 1) > 0.7
+    inputs = [given for program in many for given in program.inputs]
+    assert set().union(*map(ops_of, many)) == set(OPS)
+    assert {given.dtype for given in inputs} == set(DTYPES)
+    assert {given.layout for given in inputs} == set(LAYOUTS)
+    assert {len(program.draws) for program in many} == set(range(2, 9))
+    assert all(share(holds) > 0.1 for holds in FEATURES.values())
     assert share(lambda program: list(program.outputs) != sorted(program.outputs)) > 0.2
-    assert share(lambda program: program.draws != program.live_draws) > 0.1
-    assert share(shares_a_draw) > 0.1
-    assert share(broadcasts) > 0.1
+    assert share(lambda program: len({given.requires_grad for given in program.inputs}) == 2) > 0.05
+    assert share(writes_through_a_view) > 0.03
 
 
-@QUICK
-@hypothesis.given(st.data(), st.integers(2, 8), st.integers(2, 12), st.sets(st.sampled_from(list(OPS))))
-def test_limits_hold_and_two_draws_are_live(data, max_draws, max_ops, ops):
-    ops |= {data.draw(st.sampled_from(names)) for names in (["uniform", "normal", "dropout"], ["mul", "sub"])}
-    program = data.draw(programs(max_draws=max_draws, max_ops=max_ops, ops=ops))
-    assert 2 <= len(program.live_draws) <= len(program.draws) <= max_draws
-    assert len(program.steps) - len(program.draws) <= max_ops
-    assert {step.op for step in program.steps} <= ops
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_can_be_turned_off(feature):
+    assert not any(map(FEATURES[feature], examples(programs(**{feature: False}), 20)))
+
+
+@pytest.mark.parametrize(
+    ("options", "holds"),
+    [
+        ({"max_draws": 3, "max_ops": 4}, lambda p: len(p.draws) <= 3 and len(p.steps) - len(p.draws) <= 4),
+        ({"max_outputs": 1}, lambda p: len(p.outputs) == 1),
+        (
+            {"ops": ["normal", "sub", "alias"]},
+            lambda p: not ops_of(p) & {"uniform", "mul", "inner_sum", "add_"},
+        ),
+        ({"without": ["write", "dropout"]}, lambda p: not p.writes and "dropout" not in ops_of(p)),
+        ({"dtypes": [torch.bfloat16]}, lambda p: {each.dtype for each in p.types} == {"bfloat16"}),
+        ({"shapes": [(7, 5)]}, lambda p: p.inputs[0].shape == (7, 5)),
+        ({"layouts": ["channels_last"]}, lambda p: p.inputs[0].layout == "channels_last"),
+        ({"requires_grad": True}, lambda p: all(given.requires_grad for given in p.inputs)),
+    ],
+)
+def test_a_restriction_holds_and_two_draws_are_live(options, holds):
+    for program in examples(programs(**options), 12):
+        assert holds(program) and len(program.live_draws) >= 2, program
+
+
+def test_basic_programs_are_float32_pointwise_ops_and_reductions():
+    for program in examples(basic_programs(), 30):
+        assert all(given == Input(given.shape) for given in program.inputs)
+        assert not any(FEATURES[name](program) for name in ("checkpoints", "graph_breaks"))
+        assert {OPS[op].role for op in ops_of(program)} <= {
+            "noise",
+            "mask",
+            "unary",
+            "binary",
+            "reduction",
+            "boundary",
+        }
 
 
 def test_generating_is_repeatable_and_leaves_the_generator_alone():
     state = torch.get_rng_state()
-    first = examples(10)
+    first = examples(programs(), 5, seed=1)
     assert torch.equal(torch.get_rng_state(), state)
     with torch.random.fork_rng(devices=[]):
         torch.rand(1)
-        assert examples(10) == first
+        assert examples(programs(), 5, seed=1) == first != examples(programs(), 5, seed=2)
 
 
-@pytest.mark.parametrize(
-    ("wanted", "most_steps"), [({"inner_sum", "outer_sum"}, 6), ({"normal", "boundary"}, 5)]
-)
-def test_it_shrinks_to_two_draws_and_what_the_fault_needs(wanted, most_steps):
-    program = hypothesis.find(programs(), lambda p: wanted <= {step.op for step in p.steps}, settings=QUICK)
-    assert len(program.steps) <= most_steps and len(program.draws) == 2
-    assert program.inputs == ((8, 16),)
+def test_hypothesis_shrinks_to_two_draws_and_what_the_fault_needs():
+    program = hypothesis.find(programs(), lambda p: {"inner_sum", "outer_sum"} <= ops_of(p), settings=QUICK)
+    assert len(program.steps) <= 6 and len(program.draws) == 2
+    assert program.inputs == (Input((8, 16)),)
 
 
 def test_a_failure_report_shows_the_source():
@@ -104,7 +167,7 @@ def test_a_failure_report_shows_the_source():
     with pytest.raises(ArithmeticError) as raised:
         always_fails()
     report = "\n".join(raised.value.__notes__)
-    assert "Program(inputs=((8, 16),)" in report and "v1 = torch.rand_like(x0)" in report
+    assert "Program((Input((8, 16)),)" in report and "v1 = torch.rand_like(x0)" in report
 
 
 @pytest.mark.parametrize(
@@ -113,13 +176,12 @@ def test_a_failure_report_shows_the_source():
         pytest.param([Step("add", (0, 1)), Step("sub", (2, 1))], id="cancelled"),
         pytest.param([Step("scale", (1,), 40.0), Step("mul", (2, 2))], id="large"),
         pytest.param([Step("outer_sum", (1,)), Step("tanh", (2,))], id="saturated"),
+        pytest.param([Step("scale", (1,), 0.1), Step("cast", (2,), "bfloat16")], id="lost in rounding"),
     ],
 )
 def test_an_untame_step_is_recognised(steps):
-    samples = [Sample(*example_inputs([(8, 16)]))]
-    for step in Step("uniform", (0,)), *steps:
-        samples.append(sample_step(step, samples))
-    assert [sample.is_tame() for sample in samples] == [True, True, True, False]
+    program = Program([(8, 16)], [Step("uniform", (0,)), *steps], [3])
+    assert [is_tame(program.returning([value])) for value in (1, 2, 3)] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +191,12 @@ def test_an_untame_step_is_recognised(steps):
         ({"max_ops": 2.5}, "max_ops must be an integer"),
         ({"ops": ["uniform", "cos"]}, r"unknown ops \['cos'\]"),
         ({"ops": ["add"]}, "must hold a draw"),
-        ({"ops": ["uniform"]}, "and a binary op"),
+        ({"without": ["binary"]}, "and a binary op"),
+        ({"dtypes": [torch.int32]}, r"unknown dtypes \['int32'\]"),
+        ({"layouts": []}, "layouts is empty"),
+        ({"shapes": (8, 16)}, "a list of shapes"),
+        ({"shapes": [(2, 2)]}, "too small"),
+        ({"shapes": [(8, 8)], "layouts": ["channels_last"]}, "none of the shapes"),
     ],
 )
 def test_misuse_is_refused_at_once(options, complaint):

@@ -203,3 +203,25 @@ def test_an_unknown_instruction_is_named_through_nvfuser():
         with pytest.raises(RuntimeError, match=r"`novel\.f32 .*does not model"):
             fuse(lambda fusion, a: [fusion.ops.neg(a)], torch.ones(3))
     assert fuse(lambda fusion, a: [fusion.ops.neg(a)], torch.ones(3))[0][0].tolist() == [-1] * 3
+
+
+def test_a_kernel_from_the_cache_or_built_verbatim_gives_the_same_numbers():
+    import os
+    import tempfile
+    from unittest.mock import patch
+
+    from rngparity.simulator import nvrtc
+
+    def noisy_sum(fusion, a):
+        return [fusion.ops.sum(fusion.ops.add(a, draw(fusion, "uniform", (8, 16), offset=3)), [0])]
+
+    a = torch.randn(8, 16)
+    with tempfile.TemporaryDirectory() as cache, patch.dict(os.environ, XDG_CACHE_HOME=cache):
+        (built,), _ = fuse(noisy_sum, a)
+        with patch.object(nvrtc, "_compile", side_effect=OSError("NVRTC was called")):
+            (cached,), _ = fuse(noisy_sum, a)
+            with pytest.raises(RuntimeError, match="NVRTC was called"):
+                fuse(noisy_sum, torch.randn(8, 16).double())
+        with patch.dict(os.environ, {nvrtc.VERBATIM: "1"}):
+            (verbatim,), _ = fuse(noisy_sum, a)
+    assert built.equal(cached) and built.equal(verbatim)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rngparity import simulator
-from rngparity.simulator import toolchain
+from rngparity.simulator import kernel_cache, toolchain
 
 pytestmark = pytest.mark.usefixtures("simulator_available")
 
@@ -107,3 +107,28 @@ def test_an_unusable_cache_directory_is_named(source):
     (source.parent / "cache").touch()
     with pytest.raises(simulator.SimulatorError, match="XDG_CACHE_HOME"):
         toolchain.build(source.name)
+
+
+def test_kernels_that_only_number_their_variables_otherwise_share_a_key():
+    def key(name, body):
+        return kernel_cache.key(f"void nvfuser_{name}(Tensor T4, Tensor T7) {{ {body} }}", "options")
+
+    same = key("pointwise_f0_c1_r0_g0", "T4[i2] = T7[i3];")
+    assert key("pointwise_f0_c1_r0_g3", "T4[i9] = T7[i5];") == same
+    for body in "T7[i2] = T4[i3];", "T4[i2] = T7[i2];", "T4[i2] = T7[b3];":
+        assert key("pointwise_f0_c1_r0_g0", body) != same
+    assert kernel_cache.key('asm("mov.f32");') != kernel_cache.key('asm("mov.f64");')
+
+
+def test_the_kernel_cache_gives_back_only_what_was_stored_whole(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    key, rival = b"ab" + bytes(30), b"ab" + b"c" * 30
+    assert kernel_cache.load(key) is None
+    kernel_cache.store(key, b"ptx")
+    assert (kernel_cache.load(key), kernel_cache.load(rival)) == (b"ptx", None)
+    (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    file.write_bytes(file.read_bytes()[:-2])
+    assert kernel_cache.load(key) is None
+    monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # no directory can be made there
+    kernel_cache.store(key, b"ptx")
+    assert kernel_cache.load(key) is None
