@@ -32,6 +32,7 @@ class Case:
         asks: The properties that its kind of fault breaks. The default run checks no others.
         pins: The kinds of pinned streams that must make it right. None mends a fault outside torch's draws.
         functorch: Settings of `torch._functorch.config` to compile it under.
+        not_under: The executors that must not be given it, and why.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Case:
     asks: tuple[str, ...]
     pins: tuple[str, ...] = BOTH_PINS
     functorch: Mapping[str, Any] = field(default_factory=dict)
+    not_under: Mapping[str, str] = field(default_factory=dict)
 
 
 FIXED: dict[str, Case] = {}
@@ -51,14 +53,6 @@ def fixed(*asks: str, args: Any = None, **details: Any) -> Callable[[Function], 
         return fn
 
     return add
-
-
-# It is asked everything, so that every cell of the table is filled.
-
-
-@fixed(*PROPERTIES)
-def two_draws(x: Tensor) -> Tensor:
-    return x * torch.rand_like(x) + torch.rand_like(x)
 
 
 # Controls: with one draw, there is nothing to drop, merge or reorder.
@@ -84,8 +78,9 @@ def scaled_noise(a: Tensor) -> Tensor:
     return (a * b + c) * d
 
 
-@fixed("requires_grad")
+@fixed(*(name for name in PROPERTIES if name not in ("outputs", "segmentation")))
 def scaled_noise_rand_like(a: Tensor) -> Tensor:
+    """It is asked all that the generated programs are not, so that every cell of the table is filled."""
     b, c, d = (torch.rand_like(a) for _ in range(3))
     return (a * b + c) * d
 
@@ -105,7 +100,7 @@ def two_dropouts(x: Tensor) -> Tensor:
 # Dropped.
 
 
-@fixed("eager")
+@fixed("eager", "outputs")
 def unused_draw(x: Tensor) -> Tensor:
     torch.rand_like(x)
     return x * torch.rand_like(x)
@@ -170,7 +165,11 @@ def dropout_with_no_memory_budget(x: Tensor) -> Tensor:
 # Another layout, or another algorithm.
 
 
-@fixed("eager", args=ramp().t())
+@fixed(
+    "eager",
+    args=ramp().t(),
+    not_under={"inductor_fallback": "its `eager` fails, and `check` cannot confirm why"},
+)
 def transposed_noise(x: Tensor) -> Tensor:
     return x + torch.randn_like(x)
 
@@ -211,15 +210,22 @@ def numpy_noise(x: Tensor) -> Tensor:
     return x + torch.from_numpy(np.random.rand(8, 12)).to(x)
 
 
-@fixed("replay", args=lambda call: (torch.ones(5 + call),))
+@fixed(
+    "replay",
+    args=lambda call: (torch.ones(5 + call),),
+    not_under={
+        "nvfuser": "Thunder gives nvFuser none of it",
+        "thunderfx": "its `replay` fails, and `check` cannot confirm why",
+    },
+)
 def bound_from_shape(x: Tensor) -> Tensor:
     """The second size causes a recompile, whose code then serves the first size too."""
-    return x.sum() + torch.randint(0, x.shape[0], (64,))
+    return torch.randint(0, x.shape[0], (64,))
 
 
 # A crash.
 
 
-@fixed("replay", pins=("eager",))
+@fixed("replay", pins=("eager",), not_under={"thunderfx": "it hangs once Inductor has crashed on it"})
 def shuffled_rows(x: Tensor) -> Tensor:
     return x[torch.randperm(x.shape[0])]

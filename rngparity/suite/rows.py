@@ -9,6 +9,7 @@ from typing import Any
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.errors import ExecutorUnavailable, UsageError
+from rngparity.properties import PROPERTIES
 from rngparity.reporting.wording import describe
 from rngparity.suite.fixed import BOTH_PINS, FIXED, Case
 
@@ -17,14 +18,16 @@ from rngparity.suite.fixed import BOTH_PINS, FIXED, Case
 class Row:
     """Attributes:
     base: A built-in executor's name, or a user's executor.
-    programs: The fixed programs of the default run; None means all. Slow compilers get few.
+    programs: The fixed programs of the default run; None means all.
     examples: How many generated programs the default run has.
+    asks: By program, the properties of the default run, in place of the program's own.
     """
 
     name: str
     base: str | Executor
     programs: tuple[str, ...] | None = None
     examples: int = 2
+    asks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     pin: str | None = None
 
@@ -39,7 +42,7 @@ class Row:
     def executor(self) -> Executor:
         if isinstance(self.base, Executor):
             return self.base
-        return registry.executor(self.base, None if self.pin else self.name, **self.options)
+        return registry.executor(self.base, self.name, **self.options)
 
     def cases(self, everything: bool) -> list[Case]:
         cases = [FIXED[name] for name in (FIXED if everything or self.programs is None else self.programs)]
@@ -47,19 +50,64 @@ class Row:
             return [case for case in cases if hasattr(case.fn, "program")]
         return [case for case in cases if self.pin is None or self.pin in case.pins]
 
-    def pinned(self, pin: str, **changes: Any) -> "Row":
-        return replace(self, name=f"{self.name}+pin_{pin}", pin=pin, **changes)
+    def properties(self, case: Case, everything: bool) -> tuple[str, ...]:
+        return tuple(PROPERTIES) if everything else self.asks.get(case.name, case.asks)
+
+    def pinned(self, pin: str) -> "Row":
+        return replace(self, name=f"{self.name}+pin_{pin}", pin=pin)
 
 
-def _built_in(name: str, programs: str | None = None, examples: int = 2) -> Row:
-    return Row(name, name, None if programs is None else tuple(programs.split()), examples)
+CORE = (
+    "scaled_noise",
+    "scaled_noise_rand_like",
+    "scaled_noise_swapped",
+    "two_dropouts",
+    "unused_draw",
+    "two_reductions",
+)
+"""Every executor gets these."""
 
 
-_UNPINNED = {name: _built_in(name) for name in registry.BUILT_IN}
+def _row(name: str, *more: str, examples: int = 1, slow: bool = False) -> Row:
+    # Its `outputs` takes eight compiles, and `unused_draw` and the generated programs ask that already.
+    asks = {"two_reductions": ("requires_grad",)} if slow else {}
+    return Row(name, name, CORE + more, examples, asks)
+
+
+# The default run must take about five minutes, so a program goes to the fastest executor that has its fault.
+# A compile costs 0.15 s under aot_eager and thunder, 0.5 s under thunderfx and nvFuser, and 1.5 s in C++.
+_CHOSEN = [
+    _row("dynamo", "checkpointed_dropout", "numpy_noise", "control_shared_draw", "control_integers"),
+    _row(
+        "aot_eager",
+        *("unused_last_draw", "three_draws", "twin_normals", "dropout_with_no_memory_budget"),
+        *("coin_flips", "bound_from_shape"),
+        examples=2,
+    ),
+    _row("inductor", "bfloat16_noise", "float64_noise", "shuffled_rows", slow=True),
+    _row("thunder", "checkpointed_dropout", "transposed_noise", "gumbel_noise", "python_scalar", examples=2),
+    _row("nvfuser", "twin_normals"),
+    _row("nvfuser_direct", examples=2),
+    _row("eager"),
+]
+_UNPINNED = {name: _row(name, slow=True) for name in registry.BUILT_IN} | {row.name: row for row in _CHOSEN}
+
+
+def _pinned(name: str, pin: str, *mended: str, examples: int) -> Row:
+    """It gets programs that its executor fails without the pin."""
+    return replace(
+        _UNPINNED[name].pinned(pin), programs=("scaled_noise_rand_like", *mended), examples=examples
+    )
+
 
 DEFAULT_ROWS = [
     *_UNPINNED.values(),
-    Row("nvfuser_direct+explicit", "nvfuser_direct", options={"offsets": "explicit"}),
+    replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit", options={"offsets": "explicit"}),
+    _pinned("aot_eager", "eager", "unused_draw", "twin_normals", "dropout_with_no_memory_budget", examples=1),
+    _pinned("inductor", "eager", "unused_draw", examples=0),
+    _pinned("inductor", "philox", "unused_draw", examples=0),
+    _pinned("thunder", "eager", "two_dropouts", "unused_draw", "checkpointed_dropout", examples=1),
+    _pinned("nvfuser", "philox", "two_dropouts", "two_reductions", examples=0),
 ]
 
 
@@ -67,15 +115,11 @@ def select_rows(names: Iterable[str] | None) -> list[Row]:
     """An executor that is asked for by name must be available: the run cannot pass by its absence."""
     if names is None:
         return DEFAULT_ROWS
-    rows: dict[str, Row] = {}
-    for name in dict.fromkeys(names):
-        row = _row_named(name)
+    rows = [_row_named(name) for name in dict.fromkeys(names)]
+    for row in rows:
         if reason := row.unavailable_reason():
-            raise ExecutorUnavailable(f"executor {name!r} is not available: {reason}")
-        if row.name in rows:
-            raise UsageError(f"two executors are called {row.name!r}")
-        rows[row.name] = row
-    return list(rows.values())
+            raise ExecutorUnavailable(f"executor {row.name!r} is not available: {reason}")
+    return rows
 
 
 def _row_named(name: str) -> Row:
@@ -85,8 +129,8 @@ def _row_named(name: str) -> Row:
     base, _, pin = name.rpartition("+pin_")
     if base and pin in BOTH_PINS:
         row = _row_named(base)
-        if row.pin or row.base == "nvfuser_direct":
-            raise UsageError(f"{base} cannot be pinned{' again' * bool(row.pin)}")
+        if row.pin:
+            raise UsageError(f"{base} is pinned already")
         return row.pinned(pin)
     if ":" in name:
         return _users_row(name)

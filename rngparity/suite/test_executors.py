@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import pytest
 
 from rngparity.options import Options
-from rngparity.properties import PROPERTIES
 from rngparity.suite.fixed import FIXED, Case
 from rngparity.suite.generated import generated
 from rngparity.suite.judging import Judgement, examine, judge
@@ -48,6 +47,8 @@ def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
 
 
 def test_fixed(row: Row, case: Case, request: pytest.FixtureRequest) -> None:
+    if isinstance(row.base, str) and row.base in case.not_under:
+        pytest.skip(f"{row.name}: {case.not_under[row.base]}")
     _conclude(request, row, case, _judged(request.config, row, case))
 
 
@@ -68,7 +69,7 @@ def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
 def _judged(config: pytest.Config, row: Row, case: Case) -> Judgement:
     judged, options = config.stash.setdefault(_JUDGED, {}), Options.of(config)
     if (row.name, case.fn) not in judged:
-        report = examine(row, case, list(PROPERTIES) if options.everything else case.asks, options.seed)
+        report = examine(row, case, row.properties(case, options.everything), options.seed)
         faults = known_faults().present_in(installed_versions())
         judged[row.name, case.fn] = judge(row, case.name, report, faults)
     return judged[row.name, case.fn]

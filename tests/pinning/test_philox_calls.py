@@ -72,7 +72,7 @@ def test_nested_pins_share_one_count(outer, inner):
 def test_a_nested_pin_needs_no_graph_break():
     nested = pin(torch.nn.Dropout(0.5), "eager", "philox")
     whole = rngparity.executor("aot_eager", fullgraph=True)
-    first, kept = seeded(pin(lambda x: (noise(x), nested(x)), whole, "philox"), X)
+    _, kept = seeded(pin(lambda x: (noise(x), nested(x)), whole, "philox"), X)
     assert torch.equal(kept != 0, uniforms(1, *X.shape) < 0.5)
 
 
