@@ -12,7 +12,7 @@ from rngparity.explaining.probes import kind_of, probing
 from rngparity.explaining.schedules import Schedule, in_eager_order, same_stream, schedulable
 from rngparity.generators import fingerprints
 from rngparity.numerics.yardstick import Verdict, yardstick
-from rngparity.reporting.findings import Explanation
+from rngparity.reporting.findings import Explanation, Got
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant, live_draws
@@ -73,9 +73,7 @@ def explain(trial: Trial, first: Side, second: Side, seed: int, call: int = 0) -
     except Crash:
         return UNKNOWN
     listed = sorted({*changed, *culprits})
-    rows = [
-        (f"{a.side.label}: {_label(a, a, b, i)}", f"{b.side.label}: {_label(b, a, b, i)}") for i in listed
-    ]
+    rows = [(Got(a.side.label, _label(a, a, b, i)), Got(b.side.label, _label(b, a, b, i))) for i in listed]
     return Explanation(cause, tuple(recording.draws[i] for i in listed), tuple(rows))
 
 

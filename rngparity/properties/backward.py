@@ -21,7 +21,7 @@ from rngparity.explaining.accounts import Account, account_for, exposure_of
 from rngparity.numerics.slopes import SlopeTest
 from rngparity.numerics.yardstick import Comparison, Verdict, yardstick
 from rngparity.properties.tally import Tally
-from rngparity.reporting.findings import Explanation
+from rngparity.reporting.findings import Explanation, Got
 from rngparity.reporting.wording import describe
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Trial
@@ -139,8 +139,9 @@ def _redrawn(trial: Trial, seed: int) -> Explanation:
         fates |= dict.fromkeys(alike, len(alike) <= count)
     fates = fates or dict.fromkeys(live, len(live) == 1)  # a fused kernel shows no draw of its own
     draws = sorted(fates, key=lambda draw: draw.index)
-    words = {True: "drawn again in backward", False: "perhaps drawn again in backward"}
-    return Explanation("redrawn", tuple(draws), tuple((words[fates[draw]],) for draw in draws))
+    words = {True: "drawn again", False: "perhaps drawn again"}
+    rows = ((Got("forward", f"stream {draw.index}"), Got("backward", words[fates[draw]])) for draw in draws)
+    return Explanation("redrawn", tuple(draws), tuple(rows))
 
 
 def _matches_replay(trial: Trial, tally: Tally, account: Account, seed: int) -> bool:

@@ -6,7 +6,7 @@ from rngparity.explaining.accounts import Account, account_for
 from rngparity.explaining.schedules import schedulable
 from rngparity.properties.dependence import agreement, eager_streams, is_the_programs_own
 from rngparity.properties.tally import Tally
-from rngparity.reporting.findings import Explanation
+from rngparity.reporting.findings import Explanation, Got
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 
@@ -65,4 +65,6 @@ def _test_statistically(trial: Trial, tally: Tally, account: Account) -> None:
 def _report(tally: Tally, account: Account, cause: str, a: int, b: int, what: str) -> None:
     draws = account.recording(account.trial.reference.seed).draws
     headline = f"two draws are not independent ({account.variant})"
-    tally.fails(headline, Explanation(cause, (draws[a], draws[b])), [f"draws {a} and {b} {what}"])
+    streams = (a, a) if cause == "merged" else (a, f"{b}, related to {a}")
+    fates = tuple((Got(str(account.variant), f"stream {stream}"),) for stream in streams)
+    tally.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])

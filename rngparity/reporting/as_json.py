@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rngparity.reporting.accuracy import Accuracy
-from rngparity.reporting.findings import Finding
+from rngparity.reporting.findings import Finding, Got
 from rngparity.reporting.report import ExecutorReport, Report
 from rngparity.tracing.draw import Draw
 
@@ -17,7 +17,7 @@ def _draw(draw: Draw) -> dict[str, Any]:
     return asdict(draw) | {"dtype": draw.dtype and str(draw.dtype).removeprefix("torch.")}
 
 
-def _finding(finding: Finding) -> dict[str, Any]:
+def _finding(report: Report, finding: Finding) -> dict[str, Any]:
     return {
         "executor": finding.executor,
         "property": finding.property,
@@ -28,6 +28,13 @@ def _finding(finding: Finding) -> dict[str, Any]:
             variant: [[asdict(segment) for segment in fusion] for fusion in fusions]
             for variant, fusions in finding.segments.items()
         },
+        "streams": [
+            {"draw": draw.index, "side": fate.side, "stream": fate.stream}
+            for draw, fates in zip(finding.draws, finding.fates, strict=False)
+            for fate in fates
+            if isinstance(fate, Got)
+        ],
+        "accepted": report.acceptance_of(finding) is not None,
         "mend": finding.mend,
         "message": finding.message,
     }
@@ -48,7 +55,8 @@ def _executor(executor: ExecutorReport) -> dict[str, Any]:
         "notes": executor.notes,
         "accuracy": [_accuracy(row) for outcome in executor.outcomes.values() for row in outcome.accuracies],
         "properties": {
-            name: {"status": o.status, "reasons": o.reasons} for name, o in executor.outcomes.items()
+            name: {"status": o.status, "reasons": o.reasons, "crashes": o.crashes}
+            for name, o in executor.outcomes.items()
         },
     }
 
@@ -63,6 +71,6 @@ def as_json(report: Report) -> str:
         "draws": [_draw(draw) for draw in report.draws],
         "executors": {name: _executor(executor) for name, executor in report.executors.items()},
         "unavailable": report.unavailable,
-        "findings": [_finding(finding) for finding in report.findings],
+        "findings": [_finding(report, finding) for finding in report.findings],
     }
     return json.dumps(document, indent=2)

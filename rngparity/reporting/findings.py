@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rngparity.backends.nvfuser_segments import Segment
 from rngparity.tracing.draw import Draw
@@ -24,13 +25,27 @@ CAUSES = {
 MAX_DRAWS_LISTED = 8
 
 
+class Got(NamedTuple):
+    """The stream that a draw got on one side of a comparison."""
+
+    side: str
+    stream: str
+
+    def __str__(self) -> str:
+        return f"{self.side}: {self.stream}"
+
+
+Fates = tuple[tuple[Got | str, ...], ...]
+"""For each draw, what it got on each side, or else a remark."""
+
+
 @dataclass(frozen=True)
 class Explanation:
     """A cause, the draws involved and, for each, what became of it."""
 
     cause: str
     draws: tuple[Draw, ...] = ()
-    fates: tuple[tuple[str, ...], ...] = ()
+    fates: Fates = ()
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,7 @@ class Finding:
     cause: str
     headline: str
     draws: tuple[Draw, ...] = ()
-    fates: tuple[tuple[str, ...], ...] = ()
+    fates: Fates = ()
     details: tuple[str, ...] = ()
     segments: Mapping[str, tuple[tuple[Segment, ...], ...]] = field(default_factory=dict, hash=False)
     seed: int = 0
@@ -65,7 +80,10 @@ class Finding:
 
     def _lines(self) -> list[str]:
         fates = self.fates or ((),) * len(self.draws)
-        rows = [(f"draw {d.index}", d.op, d.place, *fate) for d, fate in zip(self.draws, fates, strict=True)]
+        rows = [
+            (f"draw {d.index}", d.op, d.place, *map(str, fate))
+            for d, fate in zip(self.draws, fates, strict=True)
+        ]
         shown = rows[:MAX_DRAWS_LISTED]
         widths = [max(map(len, column)) for column in zip(*shown, strict=False)]
         lines = [f"{self.executor}{f' ({self.device})' if self.device else ''}: {self.headline}"]

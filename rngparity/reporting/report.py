@@ -1,10 +1,12 @@
 """The result of a check."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Literal
 
 from rngparity.errors import UsageError
+from rngparity.reporting.accepted import Acceptance, read_accepted
 from rngparity.reporting.accuracy import Accuracy, AccuracyTable
 from rngparity.reporting.findings import Finding
 from rngparity.tracing.draw import Draw
@@ -57,6 +59,7 @@ class Report:
     draws: What it draws in eager.
     notes: What holds for all executors, such as a function that draws nothing.
     unavailable: The built-in executors left out of `executors=None`, and why.
+    accepted: The team's own list of findings that do not count against `ok`.
     """
 
     program: str
@@ -66,10 +69,15 @@ class Report:
     draws: tuple[Draw, ...] = ()
     notes: tuple[str, ...] = ()
     unavailable: Mapping[str, str] = field(default_factory=dict)
+    accepted: tuple[Acceptance, ...] = ()
 
     @property
     def findings(self) -> list[Finding]:
         return [f for each in self.executors.values() for o in each.outcomes.values() for f in o.findings]
+
+    @property
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if self.acceptance_of(finding) is None]
 
     @property
     def accuracy(self) -> AccuracyTable:
@@ -82,8 +90,30 @@ class Report:
     @property
     def ok(self) -> bool:
         """Something other than eager passed, and nothing is `fail`, `error` or `inconclusive`."""
-        cells = [(e.is_reference, o.status) for e in self.executors.values() for o in e.outcomes.values()]
-        return (False, "pass") in cells and all(status in ("pass", "skipped") for _, status in cells)
+        cells = [
+            (e.is_reference, self.standing(e.name, p)) for e in self.executors.values() for p in e.outcomes
+        ]
+        checked = (False, "pass") in cells or (False, "fail, accepted") in cells
+        return checked and all(word in ("pass", "skipped") or "accepted" in word for _, word in cells)
+
+    def accepting(self, path: str | PathLike[str]) -> "Report":
+        """A copy whose `ok` overlooks the findings and crashes that a TOML file lists."""
+        return replace(self, accepted=(*self.accepted, *read_accepted(path)))
+
+    def acceptance_of(self, finding: Finding) -> Acceptance | None:
+        return next((entry for entry in self.accepted if entry.covers(self.program, finding)), None)
+
+    def standing(self, executor: object, property: str) -> str:
+        """The status, with ", accepted" if all that went wrong is on the team's list."""
+        outcome, name = self.outcome(executor, property), str(getattr(executor, "name", executor))
+        if outcome.status not in ("fail", "error") or not set(outcome.reasons) <= set(outcome.crashes):
+            return outcome.status
+        crashes = (
+            any(entry.covers_crash(self.program, name, property, crash) for entry in self.accepted)
+            for crash in outcome.crashes
+        )
+        is_listed = self.accepted and all(crashes) and all(map(self.acceptance_of, outcome.findings))
+        return outcome.status + ", accepted" * bool(is_listed)
 
     def outcome(self, executor: object, property: str) -> Outcome:
         """The status with its findings and reasons. `executor` is a name or an `Executor`."""
@@ -116,3 +146,8 @@ class Report:
         from rngparity.reporting.as_html import as_html
 
         return as_html(self)
+
+    def _repr_html_(self) -> str:
+        from rngparity.reporting.as_html import as_html
+
+        return as_html(self, whole_page=False)

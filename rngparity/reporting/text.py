@@ -16,9 +16,17 @@ def as_text(report: Report) -> str:
         [title(report), *report.notes],
         table(
             [["", *report.properties]]
-            + [[shown_name(e), *(o.status for o in e.outcomes.values())] for e in report.executors.values()]
+            + [
+                [shown_name(e), *(report.standing(e.name, name) for name in report.properties)]
+                for e in report.executors.values()
+            ]
         ),
-        *([finding.message] for finding in report.findings),
+        *([finding.message] for finding in report.new_findings),
+        [
+            f"accepted: {finding.executor}: {finding.headline}: {entry.reason or finding.cause}"
+            for finding in report.findings
+            if (entry := report.acceptance_of(finding))
+        ],
         accuracy_lines(report.accuracy),
         *(
             [f"{shown_name(e)}: {e.coverage}", *(f"  {r}" for r in remarks(e))]
@@ -30,10 +38,13 @@ def as_text(report: Report) -> str:
 
 
 def title(report: Report) -> str:
-    statuses = {outcome.status for each in report.executors.values() for outcome in each.outcomes.values()}
-    problems = [count(len(report.findings), "finding")] * bool(report.findings)
+    statuses = {
+        report.standing(executor, name) for executor in report.executors for name in report.properties
+    }
+    problems = [count(len(report.new_findings), "finding")] * bool(report.new_findings)
+    problems += ["not checked in full"] * ("fail" in statuses and not problems)
     problems += ["errors"] * ("error" in statuses) + ["inconclusive"] * ("inconclusive" in statuses)
-    verdict = "ok" if report.ok else ", ".join(problems) or "not ok: nothing was checked but eager itself"
+    verdict = "ok" if report.ok else ", ".join(problems) or "not ok: no compiler was checked"
     return f"{report.program} ({count(len(report.draws), 'draw')}, seed {report.seed}): {verdict}"
 
 

@@ -7,7 +7,7 @@ deaf to Ctrl-C. It gets there through `torch.manual_seed`, and through any error
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -29,6 +29,10 @@ def stalls_refused() -> Iterator[None]:
         assert interpret is not None
         return interpret(compiling, running, wrapped, *args, **kwargs)
 
-    name = "_setup_frame_and_run_python_function"
-    with nullcontext() if interpret is None else patch.object(interpreter, name, refusing):
+    with ExitStack() as stack:
+        if interpret is not None:
+            stack.enter_context(patch.object(interpreter, "_setup_frame_and_run_python_function", refusing))
+            # Thunder recurses deeply, and the frames that this adds must not be what overflows.
+            stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+            sys.setrecursionlimit(sys.getrecursionlimit() * 3 // 2)
         yield

@@ -139,7 +139,9 @@ def _further_results(node: fx.Node, count: int) -> list[fx.Node]:
     node.meta["example_value"] = values
     with node.graph.inserting_before(node.next):
         positions = range(len(values) - count, len(values))
-        return [add_call(node.graph, node, operator.getitem, (node, i), {}, values[i]) for i in positions]
+        items = [add_call(node.graph, node, operator.getitem, (node, i), {}, values[i]) for i in positions]
+        # Thunder cannot return what it has marked for recomputation.
+        return [add_call(node.graph, node, "clone", (item,), {}, example(item).clone()) for item in items]
 
 
 def _append_outputs(graph: fx.Graph, extras: list[fx.Node]) -> None:
