@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from os import PathLike
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from rngparity.generators import checked_seed
 from rngparity.pinning.executors import pinned
 from rngparity.properties import PROPERTIES
 from rngparity.properties.exceptions import refusal_of
+from rngparity.reporting.accepted import read_accepted
 from rngparity.reporting.progress import progress_bar
 from rngparity.reporting.report import ExecutorReport, Report
 from rngparity.reporting.wording import describe
@@ -41,6 +43,7 @@ def check(
     pin: str | None = None,
     timeout: float | None = None,
     widen: torch.dtype | None = None,
+    accepted: str | PathLike[str] | None = None,
 ) -> Report:
     """Check that executors keep their promises about the random numbers of `fn`.
 
@@ -59,9 +62,11 @@ def check(
             segfault is only that executor's `error`.
         widen: Check with the narrower float arguments, parameters and buffers in this dtype, and without
             the caller's autocast. `values` then sees errors that 16-bit rounding would hide.
+        accepted: A TOML file of findings that do not count against `report.ok`.
     """
     _require_plain_callable(fn)
     plan = Plan(_properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout))
+    acceptances = () if accepted is None else tuple(read_accepted(accepted))
     chosen, unavailable = _executors(executors, fn)
     if pin is not None:
         chosen = [pinned(executor, pin) for executor in chosen]
@@ -87,7 +92,8 @@ def check(
         *_notes(reference),
         *[f"It was checked in {widen}, not in its own dtypes."] * (widen is not None),
     )
-    report = Report(_name(fn), plan.seed, tuple(plan.properties), reports, found, notes, unavailable)
+    properties = tuple(plan.properties)
+    report = Report(_name(fn), plan.seed, properties, reports, found, notes, unavailable, acceptances)
     if misuse is not None and not report.findings:
         raise failure_in_eager(misuse) from misuse
     return report
@@ -105,6 +111,7 @@ def assert_parity(
     pin: str | None = None,
     timeout: float | None = None,
     widen: torch.dtype | None = None,
+    accepted: str | PathLike[str] | None = None,
 ) -> Report:
     """`check`, raising `ParityError` unless the report is ok.
 
@@ -124,6 +131,7 @@ def assert_parity(
         pin=pin,
         timeout=timeout,
         widen=widen,
+        accepted=accepted,
     )
     if not report.ok:
         raise ParityError(report)

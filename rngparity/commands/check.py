@@ -37,6 +37,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="of the check, the import and each EXPR (default: 0)")
     add("--pin", choices=["eager", "philox"], help="check the pinned form of each executor")
     add("--require-eager", action="store_true", help="hold every executor to eager's numbers")
+    add("--widen", choices=["float32", "float64"], help="check with narrower floats in this dtype")
     add("--timeout", type=duration, metavar="TIME", help="for each executor, as in 90s or 10m")
     add("--accepted", type=Path, metavar="FILE", help="a TOML list of findings that do not fail the check")
     add("--accept-new", action="store_true", help="add this run's new findings to that file")
@@ -55,11 +56,9 @@ def run(options: argparse.Namespace) -> int:
     import torch
 
     from rngparity import check, guard
-    from rngparity.reporting.accepted import add_accepted, read_accepted
+    from rngparity.reporting.accepted import add_accepted
 
     has_list = options.accepted is not None and (options.accepted.exists() or not options.accept_new)
-    if has_list:
-        read_accepted(options.accepted)  # a mistake in it must not cost a whole check
     with guard(options.seed):
         scope = {"torch": torch} | vars(_load(source))
         fn, args, kwargs = (_evaluate(text, scope) for text in (expression, options.args, options.kwargs))
@@ -73,9 +72,9 @@ def run(options: argparse.Namespace) -> int:
         require_eager=options.require_eager,
         pin=options.pin,
         timeout=options.timeout,
+        widen=options.widen and getattr(torch, options.widen),
+        accepted=options.accepted if has_list else None,
     )
-    if has_list:
-        report = report.accepting(options.accepted)
     if options.accept_new:
         add_accepted(options.accepted, report.program, report.new_findings)
         report = report.accepting(options.accepted)

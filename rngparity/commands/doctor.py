@@ -58,7 +58,7 @@ def _failure(executor: str) -> str | None:
     from rngparity import check
     from rngparity.programs import Program, Step
 
-    noisy = Program([(8, 16)], [Step("rand_like", (0,)), Step("mul", (0, 1)), Step("mul", (0, 2))], [3])
+    noisy = Program([(8, 16)], [Step("uniform", (0,)), Step("mul", (0, 1)), Step("mul", (0, 2))], [3])
     outcome = check(noisy.fn, noisy.args, executors=[executor], properties=["replay"]).outcome(
         executor, "replay"
     )

@@ -12,6 +12,7 @@ from rngparity.properties import (
     replay,
     requires_grad,
     segmentation,
+    values,
 )
 from rngparity.properties.tally import Tally
 from rngparity.running.trial import Trial
@@ -26,4 +27,5 @@ PROPERTIES: dict[str, Callable[[Trial, Tally], None]] = {
     "independence": independence.check,
     "backward": backward.check,
     "distribution": distribution.check,
+    "values": values.check,
 }

@@ -7,6 +7,7 @@ from rngparity.explaining.accounts import account_for, exposure_of
 from rngparity.explaining.causes import Side, explain_generators
 from rngparity.explaining.schedules import schedulable
 from rngparity.numerics.yardstick import Verdict, yardstick
+from rngparity.properties import pinned_eager
 from rngparity.properties.contrast import contrast, judge
 from rngparity.properties.tally import Tally
 from rngparity.running.trial import Trial
@@ -19,6 +20,9 @@ def check(trial: Trial, tally: Tally) -> None:
     reference = trial.reference
     if trial.executor.traits.family == "eager":
         tally.skips("it is the reference")
+        return
+    if trial.executor.traits.pinned == "philox":
+        pinned_eager.check(trial, tally)
         return
     if not trial.held_to_eager and all(draw.is_torchs for draw in reference.recording(reference.base).draws):
         tally.skips("it has numbers of its own; require_eager=True holds it to eager's")

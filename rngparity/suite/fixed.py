@@ -165,11 +165,7 @@ def dropout_with_no_memory_budget(x: Tensor) -> Tensor:
 # Another layout, or another algorithm.
 
 
-@fixed(
-    "eager",
-    args=ramp().t(),
-    not_under={"inductor_fallback": "its `eager` fails, and `check` cannot confirm why"},
-)
+@fixed("eager", args=ramp().t())
 def transposed_noise(x: Tensor) -> Tensor:
     return x + torch.randn_like(x)
 
@@ -213,10 +209,7 @@ def numpy_noise(x: Tensor) -> Tensor:
 @fixed(
     "replay",
     args=lambda call: (torch.ones(5 + call),),
-    not_under={
-        "nvfuser": "Thunder gives nvFuser none of it",
-        "thunderfx": "its `replay` fails, and `check` cannot confirm why",
-    },
+    not_under={"nvfuser": "Thunder gives nvFuser none of it"},
 )
 def bound_from_shape(x: Tensor) -> Tensor:
     """The second size causes a recompile, whose code then serves the first size too."""

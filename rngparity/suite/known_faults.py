@@ -17,6 +17,7 @@ from rngparity.properties import PROPERTIES
 from rngparity.reporting.findings import CAUSES
 from rngparity.suite.fixed import FIXED
 from rngparity.suite.generated import GENERATED
+from rngparity.suite.reported import REPORTED
 from rngparity.suite.versions import PACKAGES
 
 if sys.version_info >= (3, 11):
@@ -60,7 +61,7 @@ class KnownFault:
             "executors": BUILT_IN,
             "versions": PACKAGES,
             "properties": [*PROPERTIES, *["any"] * (self.cause in (CRASHED, UNDECIDED))],
-            "programs": [*FIXED, GENERATED],
+            "programs": [*FIXED, *REPORTED, GENERATED],
         }
         for key, names in allowed.items():
             if not getattr(self, key) or not set(getattr(self, key)) <= set(names):

@@ -10,6 +10,7 @@ from rngparity.options import Options
 from rngparity.suite.results import Result
 
 FOLDER = Path(__file__).parent
+SLOW = "rngparity_slow"
 
 
 class SuiteSession:
@@ -17,6 +18,7 @@ class SuiteSession:
         self._options = Options.of(config)
         self._results: list[Result] = []
         self._rows: list[str] = []
+        config.addinivalue_line("markers", f"{SLOW}: a whole model; needs --rngparity-all or -m {SLOW}")
         others = [argument for argument in config.args if Path(argument) != Path("rngparity")]
         if others != config.args:
             # Files that are named are collected whatever the project's `python_files` says.
@@ -38,9 +40,14 @@ class SuiteSession:
         return [f"rngparity: the suite in {FOLDER}, seed {self._options.seed}"] if self._rows else []
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """pytest reports a test function that has no cases as skipped. Here that is no news."""
-        items[:] = [item for item in items if item.path.parent != FOLDER or "NOTSET" not in item.name]
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        wants_slow = self._options.everything or SLOW in config.option.markexpr
+
+        def is_wanted(item: pytest.Item) -> bool:
+            # pytest reports a test function that has no cases as skipped. Here that is no news.
+            return "NOTSET" not in item.name and (wants_slow or not item.get_closest_marker(SLOW))
+
+        items[:] = [item for item in items if item.path.parent != FOLDER or is_wanted(item)]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call":

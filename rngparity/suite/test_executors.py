@@ -1,17 +1,20 @@
-"""What `pytest rngparity` asks of the executors: fixed programs, generated ones, and nvFuser's cuts."""
+"""What `pytest rngparity` asks of the executors: fixed, generated and reported programs, and nvFuser's cuts."""
 
 import shlex
 from collections.abc import Iterable
 
 import pytest
 
+from rngparity.backends.executor import Executor
 from rngparity.options import Options
 from rngparity.suite.fixed import FIXED, Case
 from rngparity.suite.generated import generated
 from rngparity.suite.judging import Judgement, examine, judge
 from rngparity.suite.known_faults import CRASHED, UNDECIDED, Problem, known_faults
+from rngparity.suite.reported import REPORTED
 from rngparity.suite.results import Result
 from rngparity.suite.rows import Row, select_rows
+from rngparity.suite.session import SLOW
 from rngparity.suite.versions import installed_versions
 
 # A project's `filterwarnings = error` would turn the compilers' own warnings into crashes.
@@ -24,16 +27,23 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     options = Options.of(metafunc.config)
     rows = select_rows(options.executors)
     available = [row for row in rows if row.unavailable_reason() is None]
-    tests: dict[str, tuple[object, ...]]
+    tests: dict[str, object]
     if metafunc.function is test_fixed:
         tests = {f"{r.name}-{c.name}": (r, c) for r in available for c in r.cases(options.everything)}
     elif metafunc.function is test_generated:
         tests = {f"{row.name}-{n}": (row, n) for row in available for n in _examples(row, options)}
+    elif metafunc.function is test_reported:
+        tests = {
+            f"{row.name}-{name}": pytest.param(row, name, marks=[getattr(pytest.mark, SLOW)] * each.is_slow)
+            for row in available
+            for name, each in REPORTED.items()
+            if row.name in each.executors or isinstance(row.base, Executor)
+        }
     elif metafunc.function is test_cut_differently:
         tests = {row.name: (row,) for row in available if row.executor().traits.segments}
     else:
         tests = {row.name: (row,) for row in rows if row not in available}
-    names = [name for name in ("row", "case", "number") if name in metafunc.fixturenames]
+    names = [name for name in ("row", "case", "number", "reported") if name in metafunc.fixturenames]
     metafunc.parametrize(names, list(tests.values()), ids=list(tests))
 
 
@@ -55,6 +65,16 @@ def test_fixed(row: Row, case: Case, request: pytest.FixtureRequest) -> None:
 def test_generated(row: Row, number: int, request: pytest.FixtureRequest) -> None:
     case = generated(Options.of(request.config).seed, number)
     _conclude(request, row, case, _judged(request.config, row, case))
+
+
+def test_reported(row: Row, reported: str, request: pytest.FixtureRequest) -> None:
+    if reason := REPORTED[reported].missing:
+        pytest.skip(f"{reported}: {reason}")
+    case = Case(reported, *REPORTED[reported].build(), asks=("values",))
+    report = examine(row, case, case.asks, Options.of(request.config).seed)
+    _conclude(
+        request, row, case, judge(row, reported, report, known_faults().present_in(installed_versions()))
+    )
 
 
 def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:

@@ -10,7 +10,7 @@ import torch
 from value_faults import grades, said, values
 
 import rngparity
-from rngparity.numerics.reported import REPORTED
+from rngparity.suite.reported import REPORTED
 
 
 def built(name):
