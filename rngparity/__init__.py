@@ -6,6 +6,8 @@ Names are imported on first use: every pytest run loads the plugin, and must not
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from rngparity.portable import uniform_like as uniform_like
+
 if TYPE_CHECKING:
     from rngparity import strategies as strategies
     from rngparity.backends.executor import Executor as Executor
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from rngparity.pinning.api import pin_backend as pin_backend
     from rngparity.pinning.api import pin_transform as pin_transform
     from rngparity.pinning.refusals import PinError as PinError
-    from rngparity.portable import uniform_like as uniform_like
     from rngparity.reporting.findings import Finding as Finding
     from rngparity.reporting.report import Report as Report
     from rngparity.tracing.draw import Draw as Draw

@@ -1,12 +1,19 @@
-"""`uniform_like` for every executor. Uses private Thunder names."""
+"""`uniform_like` for every executor. Uses private Thunder names.
+
+Thunder's interpreter cannot fetch a module's lazy names, so the package imports this file at once.
+It must therefore not import torch until it is used.
+"""
+
+from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 
 def uniform_like(
@@ -25,6 +32,8 @@ def uniform_like(
         import thunder
 
         return thunder.torch.uniform_like(a, minval, maxval, device=device, dtype=dtype)  # type: ignore[no-any-return]
+    import torch
+
     device, dtype = a.device if device is None else device, a.dtype if dtype is None else dtype
     if (minval, maxval) == (0, 1):
         return torch.rand(a.shape, device=device, dtype=dtype)
@@ -39,6 +48,8 @@ def thunder_symbol_made_portable() -> Iterator[None]:
     if thunder_torch is None or "thunder" not in sys.modules:
         yield
         return
+    from torch import Tensor
+
     symbol = thunder_torch.uniform_like
     original = type(symbol)
 

@@ -2,9 +2,7 @@
 
 import gc
 import linecache
-import resource
 import runpy
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch._dynamo.guards
 import torch._dynamo.utils
@@ -87,7 +86,7 @@ Job = Screen | CheckValues | RunScript
 
 
 def serve(job: Job, emit: Emit) -> tuple[Any, int]:
-    """The job's result, and the most memory that the worker has held, in bytes."""
+    """The job's result, and the memory that the worker holds, in bytes."""
     global _jobs_done
     _warm_up(job.target.base, job.target.mode)
     result = job.run(emit)
@@ -96,9 +95,7 @@ def serve(job: Job, emit: Emit) -> tuple[Any, int]:
         torch.compiler.reset()
         linecache.clearcache()
         gc.collect()
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return result, psutil.Process().memory_info().rss
 
 
 @cache

@@ -18,11 +18,11 @@ from rngparity.tracing.kernels import Interceptor
 def pinned_fusion(fn: Any, streams: str) -> Callable[..., Any]:
     if not hasattr(fn, "program"):
         raise UsageError("nvfuser_direct takes generated programs only")
-    from rngparity.programs.fusion import lower
+    from rngparity.programs.fusion import lower, shielded
 
     program: Program = fn.program
     if streams == "philox":
-        lowered = lower(program, offsets="explicit")
+        lowered = lower(shielded(program), offsets="explicit")
         return lambda *tensors: lowered.with_key(tensors, keys.take(len(program.draws))[0])
     given = lower(_taking_its_draws(program), offsets="implicit")
     return lambda *tensors: given(*tensors, *_eagers_draws(program, tensors))

@@ -125,9 +125,8 @@ def _is_active(node: fx.Node, name: str) -> bool:
 
 
 def _device(node: fx.Node) -> torch.device:
-    for body in _bodies(node):
-        return next(_device(inner) for inner in body.graph.nodes if _count(inner))
-    return tensors_in((example(node), _examples(node)))[0].device
+    draw = _first_draw(node)
+    return tensors_in((example(draw), _examples(draw)))[0].device
 
 
 def _is_checkpoint(node: fx.Node) -> bool:

@@ -64,7 +64,14 @@ def _explicit(name: str, normal: bool) -> Any:
         return philox(torch.tensor([seed, offset], device=device), 0, shape, dtype, normal)
 
     def translate(
-        shape: Any, device: str, dtype: torch.dtype, *, seed: Any, offset: Any, **context: Any
+        shape: Any,
+        device: str,
+        dtype: torch.dtype,
+        *,
+        seed: Any,
+        offset: Any,
+        cut: bool = False,
+        **context: Any,
     ) -> Any:
         fd = context["fd"]
         low, high, seed, offset, *sizes = (
@@ -73,7 +80,8 @@ def _explicit(name: str, normal: bool) -> Any:
         nvfuser._select_device(fd, devices.to_device(device))
         nv_dtype = nvfuser.lcdtype_to_nvdtype(dtypes.to_dtype(dtype))
         op = fd.ops.normal if normal else fd.ops.uniform
-        return op(low, high, sizes, dtype=nv_dtype, rng_seed=seed, rng_offset=offset)
+        numbers = op(low, high, sizes, dtype=nv_dtype, rng_seed=seed, rng_offset=offset)
+        return fd.ops.segment_set(numbers) if cut else numbers
 
     symbol = operator(name, meta, run)
     if get_executor("nvfuser") is not None:
@@ -85,6 +93,12 @@ def _explicit(name: str, normal: bool) -> Any:
 
 _native_uniform = _explicit("pinned_uniform_philox", normal=False)
 _native_normal = _explicit("pinned_normal_philox", normal=True)
+
+
+if get_executor("nvfuser") is not None:
+    from rngparity.pinning.thunder_fusing import adjust_fusing
+
+    adjust_fusing((_native_uniform, _native_normal), f"run_{_seed_and_offset.name}")
 
 
 def _run_check(holds: Tensor, message: str) -> Tensor:

@@ -29,6 +29,10 @@ def _objection(function: Any) -> str | None:
     return _ONCE.format("draw") if pythons or (numpys and name[:1] != "_" and "state" not in name) else None
 
 
+def _is_the_programs(file: str) -> bool:
+    return not is_standard_library(file) and file != interpreter.__file__
+
+
 @cache
 def refuse_python_draws(transform: type) -> None:
     """Once and for good. A function that lacks the transform is traced as before."""
@@ -36,7 +40,7 @@ def refuse_python_draws(transform: type) -> None:
 
     def refuse(function: Any, reason: str, *_: Any, **__: Any) -> Any:
         frames = reversed(interpreter.get_interpreterruntimectx().frame_stack)
-        frame = next(frame for frame in frames if not is_standard_library(frame.code.co_filename))
+        frame = next(frame for frame in frames if _is_the_programs(frame.code.co_filename))
         line = Line(frame.code.co_filename, frame.positions.lineno) if frame.positions else None
         return interpreter.do_raise(refusal(name_of(function), line, reason))
 

@@ -1,4 +1,4 @@
-"""What `pytest rngparity` asks of the executors: fixed, generated and reported programs, and nvFuser's cuts."""
+"""What `pytest rngparity` asks of the executors: three kinds of program, and nvFuser's cuts."""
 
 import shlex
 from collections.abc import Iterable

@@ -1,7 +1,7 @@
 """Every random op of torch, at the two levels where draws can be seen.
 
 Eager runs show ATen kernels. Compilers' front ends show the calls that the program wrote, which may
-hide a kernel. tests/test_catalogue.py holds these tables against torch's op registry.
+hide a kernel. tests/check/test_catalogue.py holds these tables against torch's op registry.
 """
 
 import math

@@ -57,7 +57,7 @@ def raised_by(target, script):
         ("dropping_unlike_eager", [FEWER], [Kind("eager", "dropped")]),
         ("merging", [PROGRAM], [Kind("independence", "merged", "uniform")]),
         ("reordering", [PROGRAM, TRAINED], [Kind("requires_grad", "reordered")]),
-        ("row_major", [PROGRAM], [Kind("eager", "layout", "uniform")]),
+        ("row_major", [PROGRAM], [Kind("eager", "layout", "uniform")] * 2),
         ("own_masks", [PROGRAM], [Kind("eager", "algorithm", "dropout")]),
         ("redrawing", [TRAINED], [Kind("backward", "redrawn")]),
         ("miscompiling", [PROGRAM], [Kind("values", "miscompiled", "outputs")]),

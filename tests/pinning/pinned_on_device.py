@@ -40,8 +40,17 @@ def test_every_set_of_outputs(grad):
         torch.testing.assert_close([output.cpu() for output in outputs], [expected[name] for name in names])
 
 
+def test_padded_native_draws_keep_their_edges():
+    def fn(x):
+        return torch.nn.functional.pad(torch.rand_like(x), (1, 2))
+
+    padded = seeded(pin(fn, "nvfuser", "philox"), torch.ones(9, 13, device="cuda"))
+    assert padded.cpu().equal(torch.nn.functional.pad(uniforms(0, 9, 13), (1, 2)))
+
+
 def test_philox_draws_are_native_in_one_fusion_and_equal_the_cpus():
     def fn(x):
+        rounded = [torch.empty_like(x).exponential_(), torch.randn_like(x)]
         exact = [
             torch.rand_like(x),
             torch.rand_like(x, dtype=torch.bfloat16),
@@ -49,7 +58,7 @@ def test_philox_draws_are_native_in_one_fusion_and_equal_the_cpus():
         ]
         exact += [rngparity.uniform_like(x, -0.3, 0.8), torch.randint(-5, 1000, x.shape, device=x.device)]
         exact += [torch.nn.functional.dropout(x, 0.1)]
-        return exact, [torch.randn_like(x), torch.empty_like(x).exponential_()]
+        return exact, rounded
 
     jitted = thunder.jit(fn, executors=["nvfuser"], transforms=[rngparity.pin_transform("philox")])
     exact, rounded = seeded(jitted, *on_device(grid()))

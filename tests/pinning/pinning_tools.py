@@ -67,6 +67,6 @@ def uniforms(draw, *shape, key=None):
     return torch.from_numpy(philox.nvfuser_uniform(key or first_key(), draw, size)).reshape(shape)
 
 
-def seeded(fn, *args, **kwargs):
+def seeded(fn, /, *args, **kwargs):
     with rngparity.guard(SEED):
         return fn(*args, **kwargs)

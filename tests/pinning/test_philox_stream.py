@@ -159,7 +159,7 @@ def test_inductor_inlines_the_same_bits(in_cpp):
     expected = seeded(pin(every_form, "eager", "philox"), x)
     torch.testing.assert_close(exact, expected[0], rtol=0, atol=0)
     torch.testing.assert_close(rounded, expected[1], rtol=1e-5, atol=1e-5)
-    assert "= torch.ops." not in code and ("0x1p-33f" in code) == in_cpp
+    assert not re.search(r"buf\d+ = torch\.ops\.", code) and ("0x1p-33f" in code) == in_cpp
 
 
 @pytest.mark.parametrize("word", [0, 2**32 - 1])

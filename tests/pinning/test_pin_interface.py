@@ -86,9 +86,9 @@ def test_hooks_run_once():
 @pytest.mark.parametrize("executor", needing("aot_eager", "thunder"))
 def test_keywords_pytrees_and_methods(executor, streams):
     class Owner:
-        def method(self, batch, /, fn=1.0, *, rate=0.5):
+        def method(self, batch, /, executor=1.0, *, rate=0.5):
             """Mine."""
-            return {"y": [F.dropout(batch["x"], rate) * fn], "rate": rate}
+            return {"y": [F.dropout(batch["x"], rate) * executor], "rate": rate}
 
     owner = Owner()
     fast = pin(owner.method, executor, streams)
@@ -99,7 +99,7 @@ def test_keywords_pytrees_and_methods(executor, streams):
     )
     for rate in 0.25, 0.0, 0.75:
         actual, expected = (
-            seeded(f, {"x": X}, fn=2.0, rate=rate) for f in (fast, standard(owner.method, streams))
+            seeded(f, {"x": X}, executor=2.0, rate=rate) for f in (fast, standard(owner.method, streams))
         )
         torch.testing.assert_close(actual, expected)
 

@@ -1,0 +1,56 @@
+"""The manual's examples run, and print what it says."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rngparity import available_executors
+from rngparity.backends.registry import BUILT_IN
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+
+
+def can_run(code):
+    named = {name for name in BUILT_IN if f'"{name}"' in code} | set(re.findall("import (thunder)", code))
+    return named <= set(available_executors())
+
+
+def outline(text):
+    """Figures differ between processors."""
+    return [" ".join(re.sub(r"-?\d[\d.,]*(e[-+]\d+)?", "#", line).split()) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path):
+    examples = EXAMPLE.findall(page.read_text("utf-8"))
+    if not can_run(examples[0][0]):
+        pytest.skip("its first example needs an executor that is not available")
+    examples = [(code, output) for code, output in examples if can_run(code)]
+    (tmp_path / "model.py").write_text("\n\n".join(code for code, _ in examples), encoding="utf-8")
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    run = subprocess.run(
+        [sys.executable, "model.py"], cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
+    )
+    assert run.returncode == 0, run.stderr
+    if torch.__version__.startswith("2.10.") and not torch.cuda.is_available():
+        shown = [line for _, output in examples for line in outline(output)]
+        assert [line for line in shown if line not in outline(run.stdout)] == [], run.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall("^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
