@@ -187,6 +187,9 @@ def explain_generators(trial: Trial, first: Side, second: Side, seed: int, call:
             if observed.moved("torch") and expected.after["torch"] != observed.after["torch"]:
                 return Explanation("algorithm", draws, (("taken from torch's generator",),) * len(draws))
             return Explanation("frozen", draws, (("its generator did not move",),) * len(draws))
+        if draws and _ends_whatever_the_seed(trial, first, second, name, seed, call):
+            fate = "its generator is set to where the compiling call left it"
+            return Explanation("frozen", draws, ((fate,),) * len(draws))
 
     if len(recording.draws) == 1 and not recording.draws[0].is_torchs and expected.after == observed.after:
         return Explanation("miscompiled", tuple(recording.draws), (("took the same numbers as in eager",),))
@@ -204,6 +207,16 @@ def explain_generators(trial: Trial, first: Side, second: Side, seed: int, call:
                 dropped = tuple(recording.draws[i] for i in every if i not in kept)
                 return Explanation("dropped", dropped, (("unused, and not made",),) * len(dropped))
     return Explanation("unknown", tuple(draw for draw in recording.draws if not draw.is_torchs))
+
+
+def _ends_whatever_the_seed(
+    trial: Trial, eager: Side, own: Side, generator: str, seed: int, call: int
+) -> bool:
+    def ends(side: Side, seed: int) -> list[bytes]:
+        return [end for name, end in side.run(trial, seed, call).after.items() if name.startswith(generator)]
+
+    other = next(each for each in trial.reference.seeds if each != seed)
+    return ends(own, seed) == ends(own, other) and ends(eager, seed) != ends(eager, other)
 
 
 def _label(known: _Known, a: _Known, b: _Known, draw: int) -> str:

@@ -112,13 +112,19 @@ def nothing_to_check(trial: Trial) -> str | None:
 
 
 def ignores_generators(trial: Trial, tally: Tally, seed: int) -> bool:
-    plain = trial.run_again(WITH_GRAD, seed, PLAIN).gradients
-    disturbed = trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=_after_other_draws)).gradients
-    comparison = yardstick(trial.reference, Grad.ON, gradients=True).compare(plain, disturbed, seed, plain)
-    if comparison.verdict is Verdict.DIFFERENT:
+    plain = trial.run_again(WITH_GRAD, seed, PLAIN)
+    disturbed = trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=_after_other_draws))
+    stick = yardstick(trial.reference, Grad.ON, gradients=True)
+    comparison = stick.compare(plain.gradients, disturbed.gradients, seed, plain.gradients)
+    if comparison.verdict is not Verdict.DIFFERENT:
+        return True
+    forward = yardstick(trial.reference, Grad.ON).compare(plain.values, disturbed.values, seed, plain.values)
+    if forward.verdict is Verdict.DIFFERENT:
+        tally.doubts("one seed does not repeat the forward pass, so its gradient cannot be judged")
+    else:
         details = ["a draw between forward and backward changes the gradient", *comparison.details]
         tally.fails("backward draws new random numbers", _redrawn(trial, seed), details, seed)
-    return comparison.verdict is not Verdict.DIFFERENT
+    return False
 
 
 def _redrawn(trial: Trial, seed: int) -> Explanation:

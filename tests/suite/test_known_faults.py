@@ -12,6 +12,7 @@ from rngparity.suite.fixed import FIXED
 from rngparity.suite.generated import generated
 from rngparity.suite.judging import judge
 from rngparity.suite.known_faults import known_faults, parse
+from rngparity.suite.reported import REPORTED
 from rngparity.suite.rows import DEFAULT_ROWS, Row
 
 LIST = """
@@ -160,6 +161,7 @@ def test_the_default_run_has_a_program_for_each_kind_of_fault():
         for name in row.programs or FIXED
         for property in row.properties(FIXED[name], everything=False)
     }
+    asked |= {(e, name, "values") for name, r in REPORTED.items() for e in r.executors if not r.is_slow}
     faults = [fault for fault in known_faults().faults if fault.cause != "undecided"]
     witnessed = {
         fault.cause
@@ -169,7 +171,7 @@ def test_the_default_run_has_a_program_for_each_kind_of_fault():
     }
     assert witnessed == {fault.cause for fault in faults}
     assert {property for _, _, property in asked} == set(PROPERTIES)
-    assert {name for _, name, _ in asked} == set(FIXED)
+    assert {name for _, name, _ in asked} >= set(FIXED)
 
 
 def test_generated_programs_follow_from_seed_and_number():
