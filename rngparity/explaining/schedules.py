@@ -3,13 +3,18 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from rngparity.explaining.inductor_numbers import inductor_numbers, take_seed
 from rngparity.simulator import philox
 from rngparity.tracing.kernels import KernelCall, default_generator, state_bytes, tensors_in
 from rngparity.tracing.recording import RecordedKernel, Recording
+
+MOST_ELEMENTS_MODELLED = 2**18
+"""Guessing a larger draw of Inductor's would cost more than the compile that exposes it."""
 
 Form = Callable[[RecordedKernel], Tensor | None]
 """Makes a draw from the generator's present state. None if the draw cannot take this form."""
@@ -58,6 +63,15 @@ def _from_units(recorded: RecordedKernel, units: Tensor) -> Tensor | None:
     return None
 
 
+def _from_standard(recorded: RecordedKernel, numbers: Tensor) -> Tensor | None:
+    """`numbers` are standard normals for a normal draw, and otherwise uniform on [0, 1)."""
+    call = recorded.kernel
+    if call.kernel.family != "normal":
+        return _from_units(recorded, numbers)
+    scaled: Tensor = call.arguments.get("mean", 0) + call.arguments.get("std", 1) * numbers.to(call.device)
+    return scaled
+
+
 def _thresholded(recorded: RecordedKernel) -> Tensor | None:
     if recorded.kernel.kernel.family != "mask":
         return None
@@ -75,11 +89,22 @@ def _as_nvfuser(recorded: RecordedKernel) -> Tensor | None:
     model = philox.nvfuser_normal if call.kernel.family == "normal" else philox.nvfuser_uniform
     dtype = "float64" if recorded.draw.dtype == torch.float64 else "float32"
     numbers = torch.from_numpy(model(seed, offset // 4, shape.numel(), dtype)).reshape(shape)
-    if call.kernel.family != "normal":
-        return _from_units(recorded, numbers)
-    arguments = call.arguments
-    scaled: Tensor = arguments.get("mean", 0) + arguments.get("std", 1) * numbers.to(call.device)
-    return scaled
+    return _from_standard(recorded, numbers)
+
+
+def _as_inductor(recorded: RecordedKernel, *, decomposed: bool = False) -> Tensor | None:
+    """Its own dropout keeps what lies above the rate. One that came to it `decomposed` keeps the low ones."""
+    call, shape, is_dropout = recorded.kernel, torch.Size(recorded.draw.shape), recorded.draw.op == "dropout"
+    if call.device.type != "cpu" or call.kernel.family not in ("uniform", "normal", "mask"):
+        return None
+    if (decomposed and not is_dropout) or shape.numel() > MOST_ELEMENTS_MODELLED:
+        return None
+    numbers = inductor_numbers(take_seed(), shape.numel(), normal=call.kernel.family == "normal")
+    like = call.args[0] if "like" in call.name else torch.empty(shape, device="meta")
+    numbers = numbers.as_strided(shape, torch.empty_like(like, device="meta").stride())
+    if is_dropout and not decomposed:
+        return numbers.gt(1 - call.keep_probability)
+    return _from_standard(recorded, numbers)
 
 
 @dataclass(frozen=True)
@@ -93,9 +118,13 @@ class Manner:
 
 EAGER = Manner(as_eager, "algorithm", "by torch's kernel")
 NVFUSER = Manner(_as_nvfuser, "algorithm", "by nvFuser")
+INDUCTOR = Manner(_as_inductor, "algorithm", "by Inductor")
+INDUCTOR_DECOMPOSED = Manner(partial(_as_inductor, decomposed=True), "algorithm", "by Inductor, decomposed")
 MANNERS = (
     EAGER,
     NVFUSER,
+    INDUCTOR,
+    INDUCTOR_DECOMPOSED,
     Manner(_thresholded, "algorithm", "as a uniform below a threshold"),
     Manner(_in_one_block, "layout", "as one contiguous block"),
     Manner(_relaid(range), "layout", "in row-major order"),
@@ -149,7 +178,7 @@ def guesses(recording: Recording, live: frozenset[int]) -> Iterator[Schedule]:
     """Schedules, the least disturbed first. Moves the generators."""
     every = schedulable(recording)
     used = [index for index in every if index in live]
-    styles = list(dict.fromkeys(tuple(_applicable(recording.kernels[i], m) for i in every) for m in MANNERS))
+    styles = list(dict.fromkeys(_styles([recording.kernels[index] for index in every])))
     if any(NVFUSER in style for style in styles):
         styles.sort(key=lambda style: NVFUSER not in style)
 
@@ -170,8 +199,16 @@ def guesses(recording: Recording, live: frozenset[int]) -> Iterator[Schedule]:
             yield from styled(permutation)
 
 
-def _applicable(recorded: RecordedKernel, manner: Manner) -> Manner:
-    return manner if manner.form(recorded) is not None else EAGER
+def _styles(kernels: Sequence[RecordedKernel]) -> Iterator[tuple[Manner, ...]]:
+    """A manner for each draw. An executor makes all that it can in one manner."""
+    for manner in MANNERS:
+        choices = (manner, INDUCTOR) if manner is INDUCTOR_DECOMPOSED else (manner,)
+        style = [next((m for m in choices if m.form(each) is not None), EAGER) for each in kernels]
+        yield tuple(style)
+        if manner in (NVFUSER, INDUCTOR, INDUCTOR_DECOMPOSED):  # Thunder keeps `randn_like` from its fusers
+            yield tuple(
+                EAGER if k.draw.op == "randn_like" else m for k, m in zip(kernels, style, strict=True)
+            )
 
 
 def _alike(recording: Recording, a: int, b: int) -> bool:

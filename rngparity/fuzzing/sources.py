@@ -1,7 +1,4 @@
-"""The stretches of random numbers that a call consumed, and the streams that a draw can make of each.
-
-How Inductor makes numbers of its seeds is private to torch, and known only here.
-"""
+"""The stretches of random numbers that a call consumed, and the streams that a draw can make of each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rngparity.explaining.inductor_numbers import inductor_numbers
 from rngparity.programs import Step
 from rngparity.programs.steps import TensorType
 from rngparity.simulator import philox
@@ -90,22 +88,16 @@ class KernelResult:
 
 @dataclass(frozen=True)
 class InductorSeed:
-    """On the CPU, element i is made from the Philox block at offset i, under the seed's low half."""
-
     place: int
     seed: int
 
     def streams(self, step: Step, result: TensorType) -> Iterator[Stream]:
-        words = philox.block(self.seed % 2**32, np.arange(result.size), 0) & np.uint64(2**31 - 1)
-        units = torch.from_numpy(words.astype(np.float32) * np.float32(4.6566127342e-10))
-        numbers = units[:, 0]
-        if step.definition.stream == "normal":
-            numbers = (-2 * (1 - units[:, 0]).log()).sqrt() * (2 * np.pi * (1 - units[:, 1])).cos()
-        elif step.definition.role == "mask":
+        numbers = inductor_numbers(self.seed, result.size, normal=step.definition.stream == "normal")
+        if step.definition.role == "mask":
             numbers = numbers > 1 - _chance_of_one(step)
         elif step.definition.stream == "coins":
             numbers = numbers < _chance_of_one(step)
-        for each in {_order(each): each for each in _arranged(numbers.contiguous(), result)}.values():
+        for each in {_order(each): each for each in _arranged(numbers, result)}.values():
             yield _stream(self.place, f"Inductor's seed {self.place}", "Inductor", each, result)
 
 
