@@ -200,15 +200,16 @@ def guesses(recording: Recording, live: frozenset[int]) -> Iterator[Schedule]:
 
 
 def _styles(kernels: Sequence[RecordedKernel]) -> Iterator[tuple[Manner, ...]]:
-    """A manner for each draw. An executor makes all that it can in one manner."""
+    """A manner for each draw. An executor makes all that it can in one manner, and the rest as eager does."""
+    ops = [kernel.draw.op for kernel in kernels]
+    # Under Thunder, nvFuser gets all but `randn_like`, and Inductor makes only dropouts in its own way.
+    kept_back = {NVFUSER: {"randn_like"}, INDUCTOR: set(ops) - {"dropout"}}
     for manner in MANNERS:
         choices = (manner, INDUCTOR) if manner is INDUCTOR_DECOMPOSED else (manner,)
         style = [next((m for m in choices if m.form(each) is not None), EAGER) for each in kernels]
         yield tuple(style)
-        if manner in (NVFUSER, INDUCTOR, INDUCTOR_DECOMPOSED):  # Thunder keeps `randn_like` from its fusers
-            yield tuple(
-                EAGER if k.draw.op == "randn_like" else m for k, m in zip(kernels, style, strict=True)
-            )
+        if manner in kept_back:
+            yield tuple(EAGER if op in kept_back[manner] else m for op, m in zip(ops, style, strict=True))
 
 
 def _alike(recording: Recording, a: int, b: int) -> bool:

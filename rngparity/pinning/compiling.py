@@ -2,7 +2,6 @@
 
 import itertools
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
@@ -19,16 +18,10 @@ from rngparity.pinning import keys
 from rngparity.pinning.dynamo_backend import PinningBackend, pinning_compiles
 from rngparity.pinning.loose_draws import paused, philox_call
 from rngparity.pinning.refusals import PinError
+from rngparity.pinning.stances import stance
 
 _serials = itertools.count(1)
 _pins = 0
-
-
-class _Local(threading.local):
-    forced_eager = False
-
-
-_local = _Local()
 
 
 def _own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -115,28 +108,14 @@ class Compiled:
         if eager and self._streams == "eager":
             return self._run(*args, **kwargs)
         if self._front_end == "thunder":
-            with paused(), _stance(eager=False):
+            with paused(), stance(eager=False):
                 return self._run(*args, **kwargs)
         with (
-            _stance(eager),
+            stance(eager),
             philox_call(eager=eager) if self._streams == "philox" else nullcontext(),
             nullcontext() if eager else _dynamo_settings(),
         ):
             return self._run(*args, **kwargs)
-
-
-@contextmanager
-def _stance(eager: bool) -> Iterator[None]:
-    """Inside eager Philox, a plain `torch.compile` would draw numbers of its own. A pin may compile."""
-    if eager == _local.forced_eager:
-        yield
-        return
-    _local.forced_eager = eager
-    try:
-        with torch.compiler.set_stance("force_eager" if eager else "default"):
-            yield
-    finally:
-        _local.forced_eager = not eager
 
 
 @contextmanager

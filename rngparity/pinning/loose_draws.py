@@ -13,7 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import (
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
 
 from rngparity.pinning import keys
 from rngparity.pinning.refusals import HIDDEN_DRAW, Unpinnable, refusal
@@ -38,6 +43,14 @@ class _LooseDraws(PhiloxDraws):
     def __init__(self, count: keys.Count) -> None:
         super().__init__(self._take)
         self.count, self.paused = count, False
+
+    # The usual way in also saves and restores flags of the whole process, which threads would mix up.
+    def __enter__(self) -> "_LooseDraws":
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
 
     def _take(self) -> tuple[Tensor, int]:
         position = self.count.take(1)

@@ -76,6 +76,7 @@ KERNELS: dict[str, Kernel] = {
     "_sample_dirichlet": Kernel("other", _from(0.0), reads_self=True),
     # These draw only when asked for dropout, which shows in their generator.
     "_cudnn_attention_forward": _HIDDEN,
+    "_cudnn_attention_forward_no_dropout_inplace": _HIDDEN,
     "_cudnn_init_dropout_state": _HIDDEN,
     "_cudnn_rnn": _HIDDEN,
     "_efficient_attention_forward": _HIDDEN,

@@ -47,7 +47,11 @@ ONE_DRAW = [
     ("rrelu", lambda x: F.rrelu(-x, training=True), SHAPE),
     ("gumbel_softmax", lambda x: F.gumbel_softmax(x), SHAPE),
     ("fractional_max_pool2d", lambda x: F.fractional_max_pool2d(x, 2, (1, 2)), (1, 2, 2)),
-    ("scaled_dot_product_attention", lambda x: F.scaled_dot_product_attention(x, x, x, None, 0.5), (2, 3, 3)),
+    (
+        "scaled_dot_product_attention",
+        lambda x: F.scaled_dot_product_attention(*[x[None]] * 3, None, 0.5),
+        (1, 2, 3, 3),
+    ),
     ("_standard_gamma", lambda x: torch.distributions.Gamma(x, 1.0).rsample(), SHAPE),
     ("_sample_dirichlet", lambda x: torch.distributions.Dirichlet(x).sample(), SHAPE),
     ("random.gauss", lambda x: x + random.gauss(0, 1), ()),

@@ -143,9 +143,11 @@ def _rewinding(fn):
 def test_program(name):
     with rngparity.guard(0):
         program = PROGRAMS[name]()
-    sound = rngparity.check(*program, executors=["aot_eager"])
+    # After torch 2.10, AOTAutograd refuses a checkpointed draw when nothing requires grad.
+    executor = "dynamo" if "checkpoint" in name and torch.__version__ >= "2.11" else "aot_eager"
+    sound = rngparity.check(*program, executors=[executor])
     assert sound.ok, sound
-    assert sound.status("aot_eager", "eager") == "pass"
+    assert sound.status(executor, "eager") == "pass"
     rewinding = rngparity.Executor("rewinding", _rewinding)
     assert rngparity.check(*program, executors=[rewinding], properties=["fresh"]).findings
 

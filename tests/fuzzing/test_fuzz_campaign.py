@@ -36,7 +36,7 @@ def test_three_faults_of_one_executor_are_parted_shrunk_and_written(tmp_path):
         requires_grad=False,
     )
     results = fuzz(
-        planted("three_faults"), examples=25, strategy=strategy, values_share=0, directory=tmp_path
+        planted("three_faults"), examples=80, strategy=strategy, values_share=0, directory=tmp_path
     )
     found = {(f.symptom.kind.cause, f.symptom.case.first.steps[-1].op): f for f in results.faults}
     assert set(found) == {("dropped", "uniform"), ("miscompiled", "tanh"), ("miscompiled", "sigmoid")}

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._dynamo.testing
 from awkward_programs import block
 from known_cases import forked_draw, grid, private_generator, seed_inside
 from pinning_tools import SEED, assert_alike, first_key, needing, outcome, seeded, uniforms
@@ -153,6 +154,10 @@ def test_threads_get_keys_of_their_own():
     with rngparity.guard(SEED), ThreadPoolExecutor(4) as pool:
         together = sorted(result.tolist() for result in pool.map(lambda _: pinned(), range(200)))
     assert together == seeded(lambda: sorted(pinned().tolist() for _ in range(200)))
+
+    counter = torch._dynamo.testing.CompileCounter()
+    torch.compile(lambda x: x + 1, backend=counter)(X)
+    assert counter.frame_count == 1  # the threads left Dynamo as they found it
 
 
 def test_inference_mode_and_layout_do_not_matter():
