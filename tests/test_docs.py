@@ -1,5 +1,6 @@
 """The manual's examples run, and print what it says."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rngparity import available_executors
+from rngparity import available_executors, check
 from rngparity.backends.registry import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +45,22 @@ def test_examples(page, tmp_path):
     if torch.__version__.startswith("2.10.") and not torch.cuda.is_available():
         shown = [line for _, output in examples for line in outline(output)]
         assert [line for line in shown if line not in outline(run.stdout)] == [], run.stdout
+
+
+def keys_in(document):
+    if isinstance(document, dict):
+        return set(document).union(*map(keys_in, document.values()))
+    return set().union(*map(keys_in, document)) if isinstance(document, list) else set()
+
+
+def test_every_key_of_the_json_is_documented():
+    def fn(x):
+        return torch.rand_like(x), torch.rand_like(x)
+
+    report = check(fn, torch.ones(8, 12), executors=["aot_eager"], properties=["outputs", "values"])
+    keys = keys_in(json.loads(report.to_json())) - {"aot_eager", "outputs", "values"}
+    assert {"streams", "stream", "cosine"} <= keys
+    assert keys - set(re.findall(r"`(\w+)`", (ROOT / "docs/reports.md").read_text("utf-8"))) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from rngparity.backends import lightning_thunder, nvfuser_direct, pytorch
 from rngparity.backends import requirements as needs
 from rngparity.backends.executor import Executor
 from rngparity.errors import ExecutorUnavailable, UsageError
+from rngparity.reporting.wording import describe
 
 
 @dataclass(frozen=True)
@@ -63,3 +65,14 @@ def executor(name: str, label: str | None = None, **options: Any) -> Executor:
     except TypeError:
         raise UsageError(f"{name} does not take the options {', '.join(options)}") from None
     return make(name if label is None else label, **options)
+
+
+def imported_executor(path: str) -> Executor:
+    """A user's own, named as `module:attribute`."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except Exception as error:
+        raise ExecutorUnavailable(f"cannot load the executor {path!r}: {describe(error)}") from error
+    if not isinstance(found, Executor):
+        raise UsageError(f"{path!r} must be an rngparity.Executor, not {type(found).__name__}")
+    return found

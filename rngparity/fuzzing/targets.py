@@ -1,14 +1,12 @@
 """An executor as the fuzzer is told of it: `NAME[+MODE][@SHARE]`."""
 
-import pkgutil
 import re
 from dataclasses import dataclass
 from functools import cache
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
-from rngparity.errors import ExecutorUnavailable, UsageError
-from rngparity.reporting.wording import describe
+from rngparity.errors import UsageError
 
 MODES = ("explicit", "pin_eager", "pin_philox")
 
@@ -70,7 +68,7 @@ def default_targets() -> list[Target]:
 @cache
 def _executor(target: Target) -> Executor:
     if ":" in target.base:
-        executor = _users(target.base)
+        executor = registry.imported_executor(target.base)
     elif target.mode == "explicit":
         executor = registry.executor(target.base, offsets="explicit")
     else:
@@ -80,13 +78,3 @@ def _executor(target: Target) -> Executor:
     from rngparity.pinning.executors import pinned
 
     return pinned(executor, target.pin)
-
-
-def _users(path: str) -> Executor:
-    try:
-        executor = pkgutil.resolve_name(path)
-    except Exception as error:
-        raise ExecutorUnavailable(f"cannot load the executor {path!r}: {describe(error)}") from error
-    if not isinstance(executor, Executor):
-        raise UsageError(f"{path} must be an rngparity.Executor, not {type(executor).__name__}")
-    return executor

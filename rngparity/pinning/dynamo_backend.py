@@ -89,7 +89,7 @@ class PinningBackend:
             compile_graph = _configured(self.inner, mode, options.get("options"), dynamic)
         compiled = compile_graph(pinned.module, [*inputs, *states])
         devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
-        return _CompiledGraph(module, pinned, compiled, self.streams, [s.device for s in states], devices)
+        return _CompiledGraph(pinned, compiled, self.streams, [s.device for s in states], devices)
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:
@@ -119,14 +119,13 @@ def _static_fake(state: Tensor, examples: list[Tensor]) -> Tensor:
 class _CompiledGraph:
     def __init__(
         self,
-        original: fx.GraphModule,
         pinned: PinnedGraph,
         compiled: Callable[..., Any],
         streams: str,
         state_devices: list[torch.device],
         devices: list[torch.device],
     ) -> None:
-        self._original, self._pinned, self.compiled, self._streams = original, pinned, compiled, streams
+        self._pinned, self.compiled, self._streams = pinned, compiled, streams
         self._state_devices = state_devices
         self._generators = [default_generator(device) for device in pinned.devices]
         self._unwatched = [default_generator(device) for device in devices]

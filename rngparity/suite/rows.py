@@ -1,7 +1,6 @@
 """The rows of the suite's table: which executors run, and how much the default run asks of each."""
 
 import difflib
-import pkgutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +9,6 @@ from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.errors import ExecutorUnavailable, UsageError
 from rngparity.properties import PROPERTIES
-from rngparity.reporting.wording import describe
 from rngparity.suite.fixed import BOTH_PINS, FIXED, Case
 
 
@@ -133,20 +131,10 @@ def _row_named(name: str) -> Row:
             raise UsageError(f"{base} is pinned already")
         return row.pinned(pin)
     if ":" in name:
-        return _users_row(name)
+        # Named by its path, so that it cannot inherit the known faults of a built-in one of the same name.
+        return Row(name, registry.imported_executor(name))
     guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, defaults, 1))
     raise UsageError(
         f"unknown executor {name!r}.{guess} Name one of {', '.join(defaults)}, or your own as "
         "module:attribute. Add +pin_eager or +pin_philox to a name for its pinned form."
     )
-
-
-def _users_row(path: str) -> Row:
-    try:
-        executor = pkgutil.resolve_name(path)
-    except Exception as error:
-        raise UsageError(f"cannot load {path!r}: {describe(error)}") from error
-    if not isinstance(executor, Executor):
-        raise UsageError(f"{path!r} must be an rngparity.Executor, not {type(executor).__name__}")
-    # Named by its path, so that it cannot inherit the known faults of a built-in one of the same name.
-    return Row(path, executor)

@@ -66,6 +66,13 @@ def test_every_key_must_match(report, saved, text, ok):
     assert report.accepting(saved(text)).ok is ok
 
 
+def test_assert_parity_takes_the_file(saved):
+    options = {"executors": [broken.rewinding], "properties": ["fresh", "eager"]}
+    assert rngparity.assert_parity(noisy, torch.ones(8, 12), accepted=saved(ENTRY), **options).findings
+    with pytest.raises(rngparity.ParityError):
+        rngparity.assert_parity(noisy, torch.ones(8, 12), accepted=saved(""), **options)
+
+
 def test_an_accepted_finding_hides_no_other(saved):
     report = check(broken.rewinding, broken.shifted).accepting(saved(ENTRY))
     assert [finding.executor for finding in report.new_findings] == ["shifted"]

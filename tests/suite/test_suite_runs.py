@@ -136,7 +136,10 @@ def test_a_bad_option_is_a_usage_error(project, option, complaint):
         ("inducter", "unknown executor 'inducter'. Did you mean 'inductor'?"),
         ("eager+pin_both", "unknown executor"),
         ("eager+pin_eager+pin_philox", "pinned already"),
-        ("no_such_module:executor", "cannot load 'no_such_module:executor': ModuleNotFoundError"),
+        (
+            "no_such_module:executor",
+            "cannot load the executor 'no_such_module:executor': ModuleNotFoundError",
+        ),
         ("math:sin", "must be an rngparity.Executor, not builtin_function_or_method"),
     ],
 )
