@@ -14,7 +14,7 @@ from hypothesis.strategies import SearchStrategy
 
 from rngparity.errors import UsageError
 from rngparity.fuzzing import targets
-from rngparity.fuzzing.cases import variants
+from rngparity.fuzzing.cases import change, variants
 from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, mixed_sizes
 from rngparity.fuzzing.jobs import Screen
 from rngparity.fuzzing.journal import Journal
@@ -183,6 +183,9 @@ class _Campaign:
         steers = wanted > 1 and coverage.has_segments
         if steers and coverage.recut < _RECUT_GOAL * coverage.programs:
             others = likeliest_recut_first(program, others)
+        if steers and target.mode is None and number % 2:
+            # These seldom move a cut, but where nvFuser numbers the draws they reorder them in a kernel.
+            others.sort(key=lambda other: change(program, other) not in ("output order", "requires_grad"))
         lags = steers and coverage.recut <= _RECUT_FLOOR * coverage.programs
         runs = [program, *others][: wanted + _SPARE_VARIANTS]
         screening = yield from screened(Screen(target, runs, wanted, seed, until_recut=lags))

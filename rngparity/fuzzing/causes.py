@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rngparity.fuzzing.decoding import Assignment
 from rngparity.fuzzing.reference import error
+from rngparity.fuzzing.sources import Stream
 from rngparity.programs import Program
 
 
@@ -42,7 +43,13 @@ def _causes(program: Program, a: Assignment, b: Assignment, changed: list[int]) 
         others = tuple(draw for draw in program.draws if draw not in placed)
         yield Cause("dropped" if others else "unknown", (*others, moved[0]))
     for draw in changed:
-        if draw in placed and a[draw].method != b[draw].method:
+        if draw in placed and _is_another_method(a[draw], b[draw]):
             yield Cause("algorithm", (draw,))
         elif draw in placed and a[draw].strides != b[draw].strides:
             yield Cause("layout", (draw,))
+
+
+def _is_another_method(a: Stream, b: Stream) -> bool:
+    """Coins often come out alike from uniforms of two dtypes, so those are told apart only at one offset."""
+    only_dtypes = a.method.startswith("Philox") and b.method.startswith("Philox")
+    return a.method != b.method and (a.place == b.place or not only_dtypes)

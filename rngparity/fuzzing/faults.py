@@ -65,7 +65,8 @@ class Fault:
         fitting = (
             fault for fault in listed if self.target.base in fault.executors and fault.explains(problem)
         )
-        return next((fault for fault in fitting if _covers_generated_programs(fault)), None)
+        present = features(self.symptom.case)
+        return next((f for f in fitting if _covers_generated_programs(f) and {*f.needs} <= present), None)
 
     @property
     def standing(self) -> Standing:

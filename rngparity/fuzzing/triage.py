@@ -33,6 +33,11 @@ def screened(job: Screen) -> Task[Screening]:
 def checked(target: Target, program: Program, seed: int) -> Task[list[Symptom]]:
     outcome = yield CheckValues(target, program, seed)
     findings = () if isinstance(outcome, Death) else outcome.findings
+    if program.is_differentiable and any(each.cause == "redrawn" for each in findings):
+        # The screen would have named this fault, had the program required grad.
+        trained = program.requiring_grad(range(len(program.inputs)))
+        if symptoms := (yield from screened(Screen(target, [trained], 1, seed))).symptoms:
+            return symptoms
     return [
         Symptom(Kind("values", each.cause, BY_CHECK), Case((program,)), each.message) for each in findings
     ]

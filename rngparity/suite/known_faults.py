@@ -53,6 +53,7 @@ class KnownFault:
     cause: str
     programs: Sequence[str]
     op: str | None = None
+    needs: Sequence[str] = ()
     message: str | None = None
     report: str | None = None
 
