@@ -47,7 +47,7 @@ def run(_: argparse.Namespace) -> int:
 
     print(f"2. EXPLAIN. rngparity.check(two_views, x, executors=[{EXECUTOR!r}])\n")
     report = rngparity.check(two_views, x, executors=[EXECUTOR], properties=["outputs"])
-    print(*report.findings or [f"torch {torch.__version__} does not have this fault."], sep="\n\n")
+    print("\n\n".join(map(str, report.findings)) or f"torch {torch.__version__} does not have this fault.")
 
     print(f"\n3. MEND. rngparity.pin(two_views, executor={EXECUTOR!r})\n")
     agree = compare(*(rngparity.pin(fn, EXECUTOR) for fn in (two_views, strong_only)))

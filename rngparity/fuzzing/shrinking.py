@@ -129,7 +129,8 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
             yield partial(_with_steps, values=[value], op=name, parameter=None)
     for value in range(1, len(program.inputs)):
         yield partial(_bypassing, value=value, stand_in=0)
-    for field, plainest in (_PLAIN | {"requires_grad": False}).items():
+    plain_input: dict[str, Any] = {**_PLAIN, "requires_grad": False}
+    for field, plainest in plain_input.items():
         for position in [None, *range(len(program.inputs))]:
             yield partial(_with_inputs, position=position, **{field: plainest})
     yield lambda each: each.cut_after(())

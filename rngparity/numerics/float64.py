@@ -92,13 +92,15 @@ class Float64(TorchDispatchMode):
     def running(self) -> Iterator[None]:
         """Steers composite ops away from the fused kernels that have no float64."""
         kernels = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (not torch.cuda.is_initialized())
-        former = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-        torch._C._set_mkldnn_enabled(False), torch._C._set_cudnn_enabled(False)
+        mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+        torch._C._set_mkldnn_enabled(False)
+        torch._C._set_cudnn_enabled(False)
         try:
             with sdpa_kernel(kernels), self:
                 yield
         finally:
-            torch._C._set_mkldnn_enabled(former[0]), torch._C._set_cudnn_enabled(former[1])
+            torch._C._set_mkldnn_enabled(mkldnn)
+            torch._C._set_cudnn_enabled(cudnn)
 
     def wide(self, tensor: Tensor) -> Tensor:
         """The tensor as the reference has it."""

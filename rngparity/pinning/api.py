@@ -108,7 +108,7 @@ def _is_inlined(streams: str) -> bool:
 
 
 def _dispatcher(fn: Callable[..., Any], compiled: Callable[..., Any], streams: str) -> Callable[..., Any]:
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(*args: Any, **kwargs: Any) -> Any:
         return compiled(*args, **kwargs)
 

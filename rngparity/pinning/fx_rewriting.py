@@ -47,7 +47,7 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
     graph.output(graph.graph_copy(module.graph, nodes))
     for old, new in nodes.items():
         if hasattr(old, "_dynamo_source"):
-            new._dynamo_source = old._dynamo_source  # type: ignore[attr-defined]
+            new._dynamo_source = old._dynamo_source
     copy = fx.GraphModule(module, graph)
     copy.meta.update(module.meta)
     vars(copy).update({name: value for name, value in vars(module).items() if name not in vars(copy)})
@@ -56,7 +56,8 @@ def _copied(module: fx.GraphModule) -> fx.GraphModule:
 
 def _function(node: fx.Node) -> Callable[..., Any]:
     if node.op == "call_module":
-        return node.graph.owning_module.get_submodule(str(node.target))  # type: ignore[union-attr]
+        module: torch.nn.Module = node.graph.owning_module.get_submodule(str(node.target))
+        return module
     return getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
 
 
@@ -178,7 +179,7 @@ class _Rewriter:
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_after(inputs[-1]) if inputs else graph.inserting_before(None):
             node = graph.placeholder(f"pinned_state_{device}".replace(":", ""))
-        node.meta["example_value"], node._dynamo_source = self.examples[device], None  # type: ignore[attr-defined]
+        node.meta["example_value"], node._dynamo_source = self.examples[device], None
         return node
 
     def _pin(self, node: fx.Node, count: int, states: dict[torch.device, fx.Node]) -> None:
@@ -204,7 +205,7 @@ class _Rewriter:
     def _enter_checkpoint(self, node: fx.Node, states: dict[torch.device, fx.Node]) -> None:
         body, attribute = _copied(_bodies(node)[0]), node.all_input_nodes[0]
         attribute.target = f"pinned_{node.name}"
-        node.graph.owning_module.add_module(attribute.target, body)  # type: ignore[union-attr]
+        node.graph.owning_module.add_module(attribute.target, body)
         self.rewrite(body)
         node.args = (*node.args, *states.values())
         if self.streams == "eager":

@@ -73,7 +73,7 @@ def _writes_cpp(device: torch.device) -> bool:
     return device.type == "cpu" and config.cpu_backend == "cpp"
 
 
-@register_lowering(philox, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+@register_lowering(philox, type_promotion_kind=None)
 def _lower(state: Any, draw: int, shape: Sequence[Any], dtype: torch.dtype, normal: bool) -> Any:
     load, sizes = state.make_loader(), [sympy.sympify(size) for size in shape]
     strides, working = ir.FlexibleLayout.contiguous_strides(sizes), working_dtype(dtype)

@@ -71,7 +71,7 @@ class Substitution(TorchDispatchMode):
             raise Unpinnable(f"it lies inside {call.op.name()}")
         return call.run()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = KernelCall(op, args, kwargs or {})
         if not is_seeded(op):

@@ -66,7 +66,7 @@ def _run_backward(name: str, state: Tensor, choice: int | None, args: Any, kwarg
         results = _floats(_run_whole(name, state, choice, args, kwargs))
     pairs = [(result, grad) for result, grad in zip(results, grads, strict=True) if result.requires_grad]
     if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True))
+        torch.autograd.backward([result for result, _ in pairs], [grad for _, grad in pairs])
     found = {key: leaf.grad for key, leaf in leaves.items() if leaf.grad is not None}
     # An operand that was given twice gets its gradient once.
     return tuple(found.pop(id(t)) if id(t) in found else torch.zeros_like(t) for t in operands)

@@ -88,9 +88,9 @@ def _run(symbol: Symbol, values: dict[str, Any]) -> None:
 
 
 def eager_layouts(
-    symbols: Sequence[Symbol], inputs: Mapping[str, Tensor], wanted: Sequence[Symbol]
+    symbols: Sequence[Symbol], inputs: Mapping[str, tuple[Any, ...]], wanted: Sequence[Symbol]
 ) -> list[Layouts]:
-    """How eager would lay out the arguments of the `wanted` symbols, given these inputs to the trace."""
+    """How eager would lay out the arguments of the `wanted` symbols, given each input's form."""
     with FakeTensorMode(), torch.no_grad():
         values = {
             name: torch.empty_strided(shape, strides, dtype=dtype, device=device)

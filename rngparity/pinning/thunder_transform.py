@@ -127,6 +127,7 @@ class PinTransform(Transform):  # type: ignore[misc]
             (i for i, s in enumerate(symbols) if not s.sym.name.startswith("unpack")), len(symbols)
         )
         pinned.bound_symbols.extend(symbols[:unpacked])
+        states: dict[str | None, Any]
         with tracectx(pinned):
             if self.streams == "philox":
                 choice, states = None, {None: _take_key(draws)}
@@ -134,8 +135,9 @@ class PinTransform(Transform):  # type: ignore[misc]
                 inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
                 _plans.append(plan := _Plan(symbols, [p.name for p in inputs], [symbols[i] for i in sites]))
                 sites = {
-                    i: replace(sites[i], layouts=known) for i, known in zip(sites, plan.layouts, strict=True)
-                }  # type: ignore[arg-type]
+                    i: replace(sites[i], layouts=known)  # type: ignore[arg-type]
+                    for i, known in zip(sites, plan.layouts, strict=True)
+                }
                 choice = _choose(len(_plans) - 1, *inputs)
                 states = {device: _get_state(device) for device in {str(s.device): 0 for s in sites.values()}}
             for position in range(unpacked, len(symbols)):

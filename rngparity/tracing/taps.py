@@ -75,7 +75,7 @@ def tapped_ops(reference: Reference, occasion: Occasion) -> Tapped:
 
 def _tap_values(transcript: Transcript) -> dict[str, Step]:
     sites = [(step, node) for step in transcript.steps if "empty" not in step.op for node in step.results]
-    taps, copies = {}, []
+    taps, copies = {}, list[fx.Node]()
     for step, node in spread(sites, MAX_TAPS):
         with transcript.graph.inserting_after(step.last):
             taps[f"output {len(copies)}"] = step

@@ -89,7 +89,7 @@ class Transcript(TorchFunctionMode):
         if name_of(func) == "__get__":
             return self.graph.call_function(getattr, (args[0], op))
         if op in _OPERATORS or op in _REFLECTED:
-            function = _OPERATORS.get(op) or _REFLECTED[op]
+            function: Any = _OPERATORS.get(op) or _REFLECTED[op]
             return self.graph.call_function(function, args[::-1] if op.startswith("__r") else args)
         if getattr(Tensor, op, None) is func or getattr(func, "__qualname__", "").startswith("TensorBase."):
             return self.graph.call_method(op, args, kwargs)

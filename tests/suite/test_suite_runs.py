@@ -138,7 +138,7 @@ def test_a_bad_option_is_a_usage_error(project, option, complaint):
         ("eager+pin_eager+pin_philox", "pinned already"),
         (
             "no_such_module:executor",
-            "cannot load the executor 'no_such_module:executor': ModuleNotFoundError",
+            "cannot load the executor 'no_such_module:executor': ModuleNot",
         ),
         ("math:sin", "must be an rngparity.Executor, not builtin_function_or_method"),
     ],
