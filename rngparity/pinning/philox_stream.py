@@ -68,7 +68,7 @@ def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, 
     for start in range(0, blocks, step):
         stop = min(start + step, blocks)
         if state.is_cpu:
-            words = _words_on_cpu(key, first + draw, start, stop)
+            words = _words_on_cpu(int(key), int(first) + draw, start, stop)
         else:
             words = torch.stack(block(key, first + draw, torch.arange(start, stop, device=state.device)), -1)
         part = flat[start * per_block : stop * per_block]

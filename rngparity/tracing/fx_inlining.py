@@ -49,7 +49,8 @@ class _Emitter(TorchFunctionMode):
             return result
         is_method = getattr(Tensor, func.__name__, None) is func or "Tensor" in func.__qualname__
         target = operator.getitem if func.__name__ == "__getitem__" else func.__name__ if is_method else func
-        self._remember(self._emit(target, *self.nodes_for((args, kwargs or {})), result))
+        args, kwargs = self.nodes_for((args, kwargs or {}))
+        self._remember(self._emit(target, args, kwargs, result))
         return result
 
     def _emit(self, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:

@@ -1,0 +1,40 @@
+# nvfuser: crashed (RuntimeError: Function ThunderFunctionBackward returned an invalid gradient at index # -
+# got # but expected shape compatible with  (in _engine_run_backward))
+#
+# RuntimeError: Function ThunderFunctionBackward returned an invalid gradient at index 1 - got [1] but
+# expected shape compatible with [8] (in _engine_run_backward)
+#
+# torch 2.10.0, thunder 0.2.7.dev20260201, nvfuser 0.2.36.dev20260301, Python 3.12.1
+# Seen on a simulated H100, not on a GPU. Without one: rngparity simulate THIS_FILE
+import thunder
+import torch
+
+
+def program(x0, x1):
+    # x0: (4, 8), x1: (8,) requires grad
+    v2 = x0 + x1
+    v3 = v2.sum(-1, keepdim=True)
+    return (v3,)
+
+
+def gradients(outputs, inputs):
+    roots = {at: output for at, output in enumerate(outputs) if output.requires_grad}
+    cotangents = [example(root.shape, at).to(root) for at, root in roots.items()]
+    torch.autograd.backward(list(roots.values()), cotangents)
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs if x.requires_grad]
+
+
+def example(shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    centred = 2 * torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 1
+    return centred + 0.5 * centred.sign()
+
+
+args = [
+    example((4, 8), 1917743949).to("cuda"),
+    example((8,), 2648561154).to("cuda").requires_grad_(),
+]
+compiled = thunder.jit(program, executors=["nvfuser"])
+torch.manual_seed(1947790573)
+outputs = compiled(*args)
+gradients(outputs, args)

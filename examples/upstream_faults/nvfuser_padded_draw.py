@@ -1,0 +1,62 @@
+# nvfuser_direct+explicit: outputs, unknown (marked outputs, pad)
+#
+# returning the draws changes the outputs, which no known streams give without them
+#
+# torch 2.10.0, thunder 0.2.7.dev20260201, nvfuser 0.2.36.dev20260301, Python 3.12.1
+# Seen on a simulated H100, not on a GPU. Without one: rngparity simulate THIS_FILE
+import torch
+from nvfuser_direct import DataType, FusionDefinition
+
+
+def first():
+    with FusionDefinition() as fd:
+        x0 = fd.define_tensor(sizes=[9, 13], strides=[13, 1], dtype=DataType.Float, static_sizes=True)
+        seed, offset = (fd.define_scalar(None, DataType.Int) for _ in range(2))
+        t2 = fd.ops.uniform(
+            fd.define_scalar(0.0),
+            fd.define_scalar(1.0),
+            [9, 13],
+            dtype=DataType.Float,
+            rng_seed=seed,
+            rng_offset=fd.ops.add(offset, fd.define_scalar(0)),
+        )
+        t3 = fd.ops.pad(t2, [1, 2])
+        fd.add_output(t3)
+    return fd
+
+
+def second():
+    with FusionDefinition() as fd:
+        x0 = fd.define_tensor(sizes=[9, 13], strides=[13, 1], dtype=DataType.Float, static_sizes=True)
+        seed, offset = (fd.define_scalar(None, DataType.Int) for _ in range(2))
+        t2 = fd.ops.uniform(
+            fd.define_scalar(0.0),
+            fd.define_scalar(1.0),
+            [9, 13],
+            dtype=DataType.Float,
+            rng_seed=seed,
+            rng_offset=fd.ops.add(offset, fd.define_scalar(0)),
+        )
+        t3 = fd.ops.pad(t2, [1, 2])
+        fd.add_output(t3)
+        fd.add_output(t2)
+    return fd
+
+
+def example(shape: tuple[int, ...], seed: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    centred = 2 * torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") - 1
+    return centred + 0.5 * centred.sign()
+
+
+args = [example((9, 13), 1603588481).to("cuda")]
+compiled = first().execute
+torch.manual_seed(911925190)
+one = compiled([*args, 911925190, 0])
+
+args = [example((9, 13), 1603588481).to("cuda")]
+compiled = second().execute
+torch.manual_seed(911925190)
+two = compiled([*args, 911925190, 0])
+
+torch.testing.assert_close(two[0], one[0], rtol=0.0002, atol=0.0002)
