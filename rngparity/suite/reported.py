@@ -59,13 +59,13 @@ def _resnet18() -> Program:
 
 
 def _llama_float64() -> Program:
-    """Its norms and its rotary embedding cast to float32, so it has float32's errors."""
+    """Its norms, softmax and rotary embedding cast to float32, so it has float32's errors."""
     import transformers
 
     sizes: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 32, "vocab_size": 32, "use_cache": False}
-    model = transformers.LlamaModel(
-        transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
-    )
+    # Under Inductor 2.10, the backward of the fused attention refuses this model's float32 mask.
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "attn_implementation": "eager"}
+    model = transformers.LlamaModel(transformers.LlamaConfig(**sizes))
     ids = torch.randint(1, 32, (4, 8))
     return _Calling(model.double(), lambda net, x: net(input_ids=x).last_hidden_state), (ids,)
 
