@@ -90,6 +90,9 @@ def _cause(
             (a.schedule.places, b.schedule.places),
             (a.schedule.manners, b.schedule.manners),
         )
+        if manners[0][first] != manners[1][first]:  # it would differ in any order
+            causes = {manners[0][first].cause, manners[1][first].cause}
+            return ("layout" if "layout" in causes else "algorithm"), ()
         earlier_a = {i for i, place in places_a.items() if place < places_a[first]}
         earlier_b = {i for i, place in places_b.items() if place < places_b[first]}
         moved = earlier_a ^ earlier_b
@@ -97,9 +100,6 @@ def _cause(
             return "reordered", ()
         if moved:
             return "dropped", sorted(moved)
-        if manners[0][first] != manners[1][first]:
-            causes = {manners[0][first].cause, manners[1][first].cause}
-            return ("layout" if "layout" in causes else "algorithm"), ()
         if a.schedule.slots[: places_a[first]] != b.schedule.slots[: places_b[first]]:
             return "reordered", ()
 
