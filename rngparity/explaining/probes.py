@@ -143,6 +143,8 @@ def kind_of(recorded: RecordedKernel) -> Kind | None:
     if name in ("rand", "randn", "randperm"):
         texts = [repr(SIZE) if name == "randperm" else size]
         keywords = {"dtype": "dtype", "device": "x.device"}
+    elif operand is None and kernel.device.type != "cpu":  # the program may have relied on a default device
+        keywords["device"] = "x.device"
     has_tensors = any(isinstance(value, Tensor) for value in spelling.constants.values())
     return kind(
         spelling.call(function, texts, keywords) + f".reshape{size}" * bool(channels),

@@ -32,7 +32,7 @@ class Case:
         asks: The properties that its kind of fault breaks. The default run checks no others.
         pins: The kinds of pinned streams that must make it right. None mends a fault outside torch's draws.
         functorch: Settings of `torch._functorch.config` to compile it under.
-        not_under: The executors that must not be given it, and why.
+        not_under: The executors, or single rows, that must not be given it, and why.
     """
 
     name: str
@@ -219,6 +219,16 @@ def bound_from_shape(x: Tensor) -> Tensor:
 # A crash.
 
 
-@fixed("replay", pins=("eager",), not_under={"thunderfx": "it hangs once Inductor has crashed on it"})
+_NO_RANDPERM = dict.fromkeys(
+    ["thunder+pin_eager", "thunder_compile+pin_eager", "nvfuser+pin_eager"],
+    "thunder.jit has no randperm to pin",
+)
+
+
+@fixed(
+    "replay",
+    pins=("eager",),
+    not_under={"thunderfx": "it hangs once Inductor has crashed on it", **_NO_RANDPERM},
+)
 def shuffled_rows(x: Tensor) -> Tensor:
     return x[torch.randperm(x.shape[0])]

@@ -57,8 +57,8 @@ def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
 
 
 def test_fixed(row: Row, case: Case, request: pytest.FixtureRequest) -> None:
-    if isinstance(row.base, str) and row.base in case.not_under:
-        pytest.skip(f"{row.name}: {case.not_under[row.base]}")
+    if reason := case.not_under.get(row.name) or case.not_under.get(str(row.base)):
+        pytest.skip(f"{row.name}: {reason}")
     _conclude(request, row, case, _judged(request.config, row, case))
 
 
