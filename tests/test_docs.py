@@ -24,7 +24,8 @@ def can_run(code):
 
 
 def outline(text):
-    """Figures differ between processors."""
+    """Figures differ between processors, and so does which tensor is the least sensitive."""
+    text = re.sub(r"or less \(.*", "or less", text)
     return [" ".join(re.sub(r"-?\d[\d.,]*(e[-+]\d+)?", "#", line).split()) for line in text.splitlines()]
 
 
@@ -36,7 +37,8 @@ def test_examples(page, tmp_path):
     if not can_run(examples[0][0]):
         pytest.skip("its first example needs an executor that is not available")
     examples = [(code, output) for code, output in examples if can_run(code)]
-    (tmp_path / "model.py").write_text("\n\n".join(code for code, _ in examples), encoding="utf-8")
+    script = ["import torch; torch.manual_seed(0)", *(code for code, _ in examples)]
+    (tmp_path / "model.py").write_text("\n\n".join(script), encoding="utf-8")
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
     run = subprocess.run(
         [sys.executable, "model.py"], cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8"
