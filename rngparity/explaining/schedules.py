@@ -202,8 +202,8 @@ def guesses(recording: Recording, live: frozenset[int]) -> Iterator[Schedule]:
 def _styles(kernels: Sequence[RecordedKernel]) -> Iterator[tuple[Manner, ...]]:
     """A manner for each draw. An executor makes all that it can in one manner, and the rest as eager does."""
     ops = [kernel.draw.op for kernel in kernels]
-    # Under Thunder, nvFuser gets all but `randn_like`, and Inductor makes only dropouts in its own way.
-    kept_back = {NVFUSER: {"randn_like"}, INDUCTOR: set(ops) - {"dropout"}}
+    # Under Thunder, nvFuser gets all but `randn_like`, and Inductor leaves uniforms to torch.
+    kept_back = {NVFUSER: {"randn_like"}, INDUCTOR: set(ops) - {"dropout", "randn_like", "randn"}}
     for manner in MANNERS:
         choices = (manner, INDUCTOR) if manner is INDUCTOR_DECOMPOSED else (manner,)
         style = [next((m for m in choices if m.form(each) is not None), EAGER) for each in kernels]
