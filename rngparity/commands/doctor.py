@@ -45,8 +45,9 @@ def _device() -> str:
     import torch
 
     from rngparity import simulator
+    from rngparity.backends.requirements import real_gpu
 
-    if torch.cuda.is_available() and not simulator.is_installed():
+    if real_gpu() is None:
         return f"{torch.cuda.get_device_name()} (real)"
     if reason := simulator.unavailable_reason():
         return f"none, and none can be simulated: {reason}"

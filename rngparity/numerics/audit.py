@@ -267,8 +267,5 @@ def _outputs_agree(found: Audit) -> bool:
 
 def _other_generators_agree(specimen: Specimen) -> bool:
     """Python's, NumPy's and private draws are not replayed. They are eager's if they end where eager's do."""
-    ends = specimen.observed.run.after
-    others = {
-        name: end for name, end in specimen.eagers.run.after.items() if not name.startswith(("torch", "cuda"))
-    }
-    return all(ends.get(name, end) == end for name, end in others.items())
+    strayed = specimen.observed.run.ends_unlike(specimen.eagers.run)
+    return all(name.startswith(("torch", "cuda")) for name in strayed)

@@ -35,7 +35,7 @@ def _unit(tensor: Tensor) -> torch.dtype:
     return tensor.dtype.to_real()
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return ordinary and not tensor.is_nested and not tensor.is_quantized
 
@@ -119,7 +119,7 @@ class Float64(TorchDispatchMode):
             return result
 
         operands = tensors_in((args, kwargs))
-        if not all(map(_is_dense, operands)):
+        if not all(map(is_dense, operands)):
             self.failure = f"{name_of(op)} takes a sparse, nested or quantized tensor, or a subclass"
             return op(*args, **kwargs)
         copies = {id(tensor): self.wide(tensor).clone() for tensor in written}
@@ -156,7 +156,7 @@ class Float64(TorchDispatchMode):
             return op(*args, **kwargs)
 
     def _twin(self, tensor: Tensor) -> Tensor | None:
-        if not _is_dense(tensor) or not torch._C._has_storage(tensor):
+        if not is_dense(tensor) or not torch._C._has_storage(tensor):
             return None
         memory = tensor.untyped_storage()
         unit, numbers = self._twins.get(memory, (None, None))
@@ -171,7 +171,7 @@ class Float64(TorchDispatchMode):
         return twin.conj() if tensor.is_conj() else torch._neg_view(twin) if tensor.is_neg() else twin
 
     def _store(self, tensor: Tensor, wide: Tensor) -> None:
-        if not _is_dense(tensor):
+        if not is_dense(tensor):
             raise NoReference("gives a sparse, nested or quantized tensor, or a subclass")
         if not tensor.numel() or tensor.is_meta or tensor._is_zerotensor():
             return

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from rngparity.numerics.float64 import is_dense
+
 _MOST_BEND = 0.5
 """Up to 2/3 the bend keeps the order of the values."""
 
@@ -25,8 +27,7 @@ def vary(arguments: Iterable[Tensor], parameters: Iterable[Tensor], variation: i
 
 
 def _vary(tensor: Tensor, generator: torch.Generator, shuffle: bool) -> None:
-    dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not dense or tensor.is_nested or not tensor.is_floating_point() or 0 in tensor.stride():
+    if not is_dense(tensor) or not tensor.is_floating_point() or 0 in tensor.stride():
         return
     values = tensor.detach().to("cpu", torch.float64 if tensor.itemsize == 8 else torch.float32)
     finite = values.nan_to_num(0, 0, 0)

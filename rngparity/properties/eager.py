@@ -68,8 +68,8 @@ def _compare_values(trial: Trial, tally: Tally, eager: Side, own: Side, call: in
 
 def _compare_generators(trial: Trial, tally: Tally, eager: Side, own: Side, call: int) -> None:
     for seed in trial.reference.seeds:
-        expected, observed = eager.run(trial, seed, call).after, own.run(trial, seed, call).after
-        names = [name for name, end in expected.items() if observed.get(name, end) != end]
+        expected, observed = eager.run(trial, seed, call), own.run(trial, seed, call)
+        names = observed.ends_unlike(expected)
         names = [name for name in names if trial.held_to_eager or not name.startswith(("torch", "cuda"))]
         if not names:
             tally.holds()

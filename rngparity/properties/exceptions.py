@@ -52,7 +52,11 @@ class _DataWatcher(TorchDispatchMode):
 
 
 def refusal_of(reference: Reference) -> Refusal:
-    """For a reference with a `failure`."""
+    """For a reference with a `failure`. One for all executors."""
+    return reference.remember(refusal_of, lambda: _watch_refusal(reference))
+
+
+def _watch_refusal(reference: Reference) -> Refusal:
     assert reference.failure is not None
     for call in range(len(reference.subject.inputs)):
         watcher = _DataWatcher()

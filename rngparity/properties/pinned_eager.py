@@ -26,7 +26,7 @@ def _compare(trial: Trial, standard: Trial, tally: Tally, variant: Variant, call
     for seed in reference.seeds:
         expected, observed = standard.run(variant, seed, call), trial.run(variant, seed, call)
         comparison = stick.compare(expected.values, observed.values, seed, recording.random_values)
-        strayed = [name for name, end in expected.after.items() if observed.after.get(name, end) != end]
+        strayed = observed.ends_unlike(expected)
         if comparison.verdict is Verdict.DIFFERENT or strayed:
             ends = [f"the {name} generator does not end where pinned eager leaves it" for name in strayed]
             tally.fails(headline, explanation, [*comparison.details, *ends], seed)

@@ -49,7 +49,7 @@ def _same(
     stick = yardstick(trial.reference, variant.grad, call)
     names = trial.reference.recording(variant.grad, call).random_values
     comparison = stick.compare(first.values, second.values, seed, names)
-    ends = [name for name, end in first.after.items() if second.after.get(name, end) != end]
+    ends = second.ends_unlike(first)
     if comparison.verdict is Verdict.UNDECIDED:
         tally.doubts(f"two calls with one seed differ slightly: {comparison.details[0]}")
     elif comparison.verdict is Verdict.DIFFERENT:

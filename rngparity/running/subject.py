@@ -47,6 +47,10 @@ class Run:
         names = [name for name in self.before if generator in (name, name.split()[0])]
         return any(self.before[name] != self.after.get(name) for name in names)
 
+    def ends_unlike(self, expected: "Run") -> list[str]:
+        """The generators that this call leaves elsewhere than `expected` does."""
+        return [name for name, end in expected.after.items() if self.after.get(name, end) != end]
+
 
 @dataclass(frozen=True)
 class Conditions:

@@ -1,7 +1,7 @@
 """What `pytest rngparity` asks of the executors: three kinds of program, and nvFuser's cuts."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pytest
 
@@ -71,10 +71,7 @@ def test_reported(row: Row, reported: str, request: pytest.FixtureRequest) -> No
     if reason := REPORTED[reported].missing:
         pytest.skip(f"{reported}: {reason}")
     case = Case(reported, *REPORTED[reported].build(), asks=("values",))
-    report = examine(row, case, case.asks, Options.of(request.config).seed)
-    _conclude(
-        request, row, case, judge(row, reported, report, known_faults().present_in(installed_versions()))
-    )
+    _conclude(request, row, case, _judge(row, case, case.asks, Options.of(request.config).seed))
 
 
 def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
@@ -86,12 +83,15 @@ def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
         _fail(request, row, [f"{row.name}: no program was cut differently between its variants", *segments])
 
 
+def _judge(row: Row, case: Case, properties: Sequence[str], seed: int) -> Judgement:
+    report = examine(row, case, properties, seed)
+    return judge(row, case.name, report, known_faults().present_in(installed_versions()))
+
+
 def _judged(config: pytest.Config, row: Row, case: Case) -> Judgement:
     judged, options = config.stash.setdefault(_JUDGED, {}), Options.of(config)
     if (row.name, case.fn) not in judged:
-        report = examine(row, case, row.properties(case, options.everything), options.seed)
-        faults = known_faults().present_in(installed_versions())
-        judged[row.name, case.fn] = judge(row, case.name, report, faults)
+        judged[row.name, case.fn] = _judge(row, case, row.properties(case, options.everything), options.seed)
     return judged[row.name, case.fn]
 
 
