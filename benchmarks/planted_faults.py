@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch._dynamo.utils import same
 
 import rngparity
-from rngparity.reporting.text import table
+from rngparity.core.wording import table
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 JUDGES = ("rngparity", "assert_close", "same")
@@ -94,7 +94,7 @@ Result = tuple[str, int, list[bool] | None]
 
 def honest_trial(seed: int, dtype: torch.dtype, executor: rngparity.Executor) -> Result:
     model, args = network(seed, dtype, with_masks=False)
-    if not executor.matches_eager or executor.traits.family:  # the other judges cannot follow its masks
+    if not executor.matches_eager or executor.built_in:  # the other judges cannot follow its masks
         torch.compiler.reset()
         for module in model.modules():
             module.training &= not isinstance(module, nn.Dropout)

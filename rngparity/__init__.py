@@ -1,60 +1,59 @@
 """Find, explain and mend the random-number faults of compiled PyTorch executors.
 
 Names are imported on first use: every pytest run loads the plugin, and must not pay for torch.
+CONTRIBUTING.md describes the layers of this package.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from rngparity.portable import uniform_like as uniform_like
+from rngparity.compat.released import keep_old_modules_importable
+from rngparity.core.errors import ExecutorUnavailable as ExecutorUnavailable
+from rngparity.core.errors import HarnessError as HarnessError
+from rngparity.core.errors import ParityError as ParityError
+from rngparity.core.errors import PinError as PinError
+from rngparity.core.errors import ProgramError as ProgramError
+from rngparity.core.errors import RngParityError as RngParityError
+from rngparity.core.errors import UsageError as UsageError
+from rngparity.core.portable import uniform_like as uniform_like
 
 if TYPE_CHECKING:
     from rngparity import strategies as strategies
     from rngparity.backends.executor import Executor as Executor
     from rngparity.backends.registry import available_executors as available_executors
-    from rngparity.backends.registry import executor as executor
     from rngparity.checking import assert_parity as assert_parity
     from rngparity.checking import check as check
     from rngparity.checking import draws as draws
-    from rngparity.errors import ExecutorUnavailable as ExecutorUnavailable
-    from rngparity.errors import ParityError as ParityError
-    from rngparity.errors import ProgramError as ProgramError
-    from rngparity.errors import RngParityError as RngParityError
-    from rngparity.errors import UsageError as UsageError
+    from rngparity.core.draws import Draw as Draw
     from rngparity.generators import guard as guard
     from rngparity.pinning.api import pin as pin
     from rngparity.pinning.api import pin_backend as pin_backend
     from rngparity.pinning.api import pin_transform as pin_transform
-    from rngparity.pinning.refusals import PinError as PinError
-    from rngparity.reporting.findings import Finding as Finding
-    from rngparity.reporting.report import Report as Report
-    from rngparity.tracing.draw import Draw as Draw
+    from rngparity.pinning.executors import executor as executor
+    from rngparity.report.findings import Finding as Finding
+    from rngparity.report.report import Report as Report
 
 _HOMES = {
-    "Draw": "tracing.draw",
+    "Draw": "core.draws",
     "Executor": "backends.executor",
-    "ExecutorUnavailable": "errors",
-    "Finding": "reporting.findings",
-    "ParityError": "errors",
-    "PinError": "pinning.refusals",
-    "ProgramError": "errors",
-    "Report": "reporting.report",
-    "RngParityError": "errors",
-    "UsageError": "errors",
+    "Finding": "report.findings",
+    "Report": "report.report",
     "assert_parity": "checking",
     "available_executors": "backends.registry",
     "check": "checking",
     "draws": "checking",
-    "executor": "backends.registry",
+    "executor": "pinning.executors",
     "guard": "generators",
     "pin": "pinning.api",
     "pin_backend": "pinning.api",
     "pin_transform": "pinning.api",
     "strategies": "strategies",
-    "uniform_like": "portable",
 }
 
-__all__ = list(_HOMES)
+__all__ = ["ExecutorUnavailable", "HarnessError", "ParityError", "PinError", "ProgramError", "RngParityError"]
+__all__ += ["UsageError", "uniform_like", *_HOMES]
+
+keep_old_modules_importable()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rngparity import guard
-from rngparity.errors import UsageError
-from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, is_generator, set_state, state_of
+from rngparity.core.errors import UsageError
+from rngparity.generators.guarding import (
+    NUMPY_GLOBAL,
+    PYTHON_GLOBAL,
+    fingerprints,
+    is_generator,
+    set_state,
+    state_of,
+)
 
 MAKERS = {
     "torch": lambda: torch.Generator().manual_seed(5),

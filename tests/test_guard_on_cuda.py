@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(REASON is not None, reason=str(REASON))
 
 ALL_CHECKS = """
 import json, torch
-from rngparity.suite.cuda_guard import run_cuda_guard_checks
+from rngparity.verification.guard_checks import run_cuda_guard_checks
 
 torch.cuda.init()  # the checks must not depend on the caller's state
 print(json.dumps(run_cuda_guard_checks()))
@@ -22,9 +22,9 @@ print(json.dumps(run_cuda_guard_checks()))
 BROKEN_GUARDS = """
 import json, os, torch
 from unittest.mock import patch
-from rngparity import cuda_generators, generators
-from rngparity.cuda_generators import CudaBlock
-from rngparity.suite.cuda_guard import run_in_forks
+from rngparity.generators import cuda as cuda_generators, guarding
+from rngparity.generators.cuda import CudaBlock
+from rngparity.verification.guard_checks import run_in_forks
 
 def keep_seed_only(self):
     for generator, state in zip(torch.cuda.default_generators, self._states):
@@ -38,7 +38,7 @@ def start_cuda(seed):
     return CudaBlock(seed)
 
 faults = {
-    "starts CUDA": (generators, "CudaBlock", start_cuda),
+    "starts CUDA": (guarding, "CudaBlock", start_cuda),
     "loses the offset": (cuda_generators._Snapshot, "restore", keep_seed_only),
     "seeds one device": (CudaBlock, "_reset", seed_first_device_only),
     "ignores waiting seeds": (cuda_generators, "_detach_seeding", lambda: torch.cuda._lazy_seed_tracker),

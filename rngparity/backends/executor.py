@@ -2,41 +2,31 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass
+from pkgutil import resolve_name
+from typing import Any, Literal, NamedTuple
 
-from rngparity.errors import UsageError
-from rngparity.running.evidence import Coverage
+from rngparity.backends.front_ends import DETECTED, Compile, FrontEnd
+from rngparity.backends.stream_models import ANY_STREAMS, Style
+from rngparity.compat.released import moved_names
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Coverage, Segment
 from rngparity.tracing.dynamo import Observation
 
-Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+__getattr__ = moved_names(__name__)
 
 
-@dataclass(frozen=True)
-class Traits:
-    """What rngparity knows of a built-in executor.
+class Spelling(NamedTuple):
+    """How a script without rngparity compiles the function `{0}`, and what it imports for that."""
 
-    Attributes:
-        family: The built-in name, whatever the label.
-        coverage: How much a call compiled, from the compiled callable and the graphs that ran.
-        cuda: Whether the program is moved to a GPU, and whether the simulated device will do.
-        segments: It runs nvFuser, whose cuts are recorded.
-        lowers_programs: It takes generated programs only.
-        pinned: The streams that it is pinned to, if any.
-    """
-
-    family: str | None = None
-    coverage: Callable[[Any, Observation], Coverage] | None = None
-    cuda: Literal["no", "real", "real or simulated"] = "no"
-    segments: bool = False
-    lowers_programs: bool = False
-    has_autograd: bool = True
-    pinned: str | None = None
+    expression: str
+    imports: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Executor:
-    """A way to run a function.
+    """A way to run a function. A user's own needs only the first four attributes.
 
     Attributes:
         name: How reports call it.
@@ -44,6 +34,19 @@ class Executor:
         matches_eager: Hold it to eager's very numbers.
         compiled: Asked after each call, with the callable that `compile` returned, whether compiled code
             really ran. Without it the executor is trusted, and the report says so.
+        front_end: How its draws are found and exposed.
+        streams: The ways in which it may make its draws' numbers.
+        measure_coverage: In place of `compiled`: how much a call compiled, from that callable and the graphs
+            that ran.
+        record_segments: Opens a block in which the segments of each fusion are noted.
+        device: Where programs must run. They are moved there.
+        is_reference: It is eager itself, whose passing shows nothing about a compiler.
+        pinned: The kind of streams that it is pinned to.
+        standard: The executor whose numbers it promises, if those are not plain eager's.
+        remedy: What gives it stable streams, though not eager's, where `pin` is not the way.
+        without_gpu: Gives what `pin` uses in its place where there is no GPU, and a sentence that says so.
+        caveat: What `pin` should warn of after the first call, from the callable that `compile` returned.
+        built_in: Its row in the registry, which only this package reads.
     """
 
     name: str
@@ -51,7 +54,20 @@ class Executor:
     _: KW_ONLY
     matches_eager: bool = False
     compiled: Callable[..., bool] | None = None
-    traits: Traits = field(default=Traits(), repr=False)
+    front_end: FrontEnd = DETECTED
+    streams: tuple[Style, ...] = ANY_STREAMS
+    measure_coverage: Callable[[Any, Observation], Coverage] | None = None
+    record_segments: Callable[[], AbstractContextManager[list[tuple[Segment, ...]]]] | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    has_autograd: bool = True
+    is_reference: bool = False
+    pinned: str | None = None
+    standard: "Executor | None" = None
+    remedy: str | None = None
+    without_gpu: "Callable[[], tuple[Executor, str]] | None" = None
+    caveat: Callable[[Any], str | None] | None = None
+    spelling: Spelling | None = None
+    built_in: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -61,11 +77,44 @@ class Executor:
         if self.compiled is not None and not callable(self.compiled):
             raise UsageError(f"executor {self.name!r}: compiled must be a callback, not {self.compiled!r}")
 
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={getattr(self, name)!r}" for name in ("name", "compile", "matches_eager", "compiled")
+        )
+        return f"Executor({', '.join(shown)})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled, in place of the operations, `traits` that name the built-in executor."""
+        family = getattr(state.pop("traits", None), "family", None)
+        if family is not None:
+            make = resolve_name("rngparity.backends.registry:BUILT_IN")[family].make
+            state = vars(make(family)) | {"built_in": family} | state
+        vars(self).update(state)
+
+    def refuses(self, fn: Callable[..., Any]) -> str | None:
+        """Why it cannot be given this function."""
+        takes_it = self.front_end.takes_any_function or hasattr(fn, "program")
+        return None if takes_it else "it takes generated programs only"
+
     def coverage(self, compiled: Any, seen: Observation) -> Coverage:
-        if self.traits.coverage is not None:
-            return self.traits.coverage(compiled, seen)
+        """How much of the call that has just returned was compiled."""
+        if self.measure_coverage is not None:
+            return self.measure_coverage(compiled, seen)
         if self.compiled is None:
             return Coverage(True, "compilation was not verified: the executor has no `compiled` callback")
-        if self.compiled(*[compiled][: len(inspect.signature(self.compiled).parameters)]):
+        takes_the_callable = bool(inspect.signature(self.compiled).parameters)
+        if self.compiled(compiled) if takes_the_callable else self.compiled():
             return Coverage(True, "compiled, by the word of its `compiled` callback")
         return Coverage(False, "its `compiled` callback says that nothing was compiled")
+
+    def mend(self, *, cause_is_known: bool, needs_eagers_numbers: bool) -> str | None:
+        """The call that mends a fault in its streams.
+
+        Without a cause, streams are only the likeliest fault. That is enough for the built-in executors.
+        """
+        if self.pinned or self.is_reference or not (cause_is_known or self.built_in):
+            return None
+        if self.remedy is not None:
+            return None if needs_eagers_numbers else self.remedy
+        named = f'"{self.name}"' if self.name == self.built_in else f"<the executor {self.name!r}>"
+        return f"rngparity.pin(fn, executor={named})"

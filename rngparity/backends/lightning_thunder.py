@@ -1,14 +1,18 @@
 """Thunder's executors. Uses private Thunder names, and imports Thunder only when one of them runs."""
 
+import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-from rngparity.backends.executor import Executor, Traits
+from rngparity.backends.executor import Executor, Spelling
+from rngparity.backends.front_ends import DYNAMO, THUNDER
+from rngparity.backends.nvfuser_segments import recording_segments
 from rngparity.backends.pytorch import NO_GRAPH
-from rngparity.errors import UsageError
-from rngparity.reporting.wording import count
-from rngparity.running.evidence import Coverage
+from rngparity.backends.stream_models import INDUCTOR_STREAMS, NVFUSER_STREAMS, TORCH_STREAMS
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Coverage
+from rngparity.core.wording import count
 from rngparity.tracing import fx_graphs
 from rngparity.tracing.dynamo import Observation
 
@@ -52,33 +56,53 @@ def _fused(fuser: str, jitted: Any, seen: Observation) -> Coverage:
     )
 
 
-def _thunder_jit(
-    family: str,
-    label: str,
-    fusers: tuple[str, ...],
-    coverage: Callable[[Any, Observation], Coverage],
-    options: dict[str, Any],
-) -> Executor:
+def _thunder_jit(name: str, label: str, fusers: tuple[str, ...], options: Any, **operations: Any) -> Executor:
     if "executors" in options:
-        raise UsageError(f"{family} fixes Thunder's executors; for others, make your own rngparity.Executor")
-    nvfuser = "nvfuser" in fusers
-    cuda: Literal["no", "real or simulated"] = "real or simulated" if nvfuser else "no"
-    traits = Traits(family, coverage, cuda, segments=nvfuser)
-    return Executor(label, partial(_jit, fusers, options), matches_eager=not fusers, traits=traits)
+        raise UsageError(f"{name} fixes Thunder's executors; for others, make your own rngparity.Executor")
+    spelling = Spelling(f"thunder.jit({{0}}, executors={json.dumps(fusers)})", ("import thunder",))
+    return Executor(label, partial(_jit, fusers, options), front_end=THUNDER, spelling=spelling, **operations)
 
 
 def thunder(label: str, **options: Any) -> Executor:
-    return _thunder_jit("thunder", label, (), _traced, options)
+    return _thunder_jit(
+        "thunder", label, (), options, matches_eager=True, streams=TORCH_STREAMS, measure_coverage=_traced
+    )
 
 
 def thunder_compile(label: str, **options: Any) -> Executor:
     return _thunder_jit(
-        "thunder_compile", label, ("torchcompile",), partial(_fused, "torch.compile"), options
+        "thunder_compile",
+        label,
+        ("torchcompile",),
+        options,
+        streams=INDUCTOR_STREAMS,
+        measure_coverage=partial(_fused, "torch.compile"),
     )
 
 
+def _without_nvfuser() -> tuple[Executor, str]:
+    return thunder("thunder"), "nvFuser has no GPU here, so Thunder's torch executor stands in for it"
+
+
+def _if_unfused(jitted: Any) -> str | None:
+    """Thunder says nothing when nvFuser gets no tensor that it takes."""
+    coverage = _fused("nvFuser", jitted, Observation())
+    return None if coverage.compiled else f"{coverage.summary}; it takes CUDA tensors only"
+
+
 def nvfuser(label: str, **options: Any) -> Executor:
-    return _thunder_jit("nvfuser", label, ("nvfuser",), partial(_fused, "nvFuser"), options)
+    return _thunder_jit(
+        "nvfuser",
+        label,
+        ("nvfuser",),
+        options,
+        streams=NVFUSER_STREAMS,
+        measure_coverage=partial(_fused, "nvFuser"),
+        record_segments=recording_segments,
+        device="cuda",
+        without_gpu=_without_nvfuser,
+        caveat=_if_unfused,
+    )
 
 
 def _thunderfx(options: dict[str, Any], fn: Callable[..., Any]) -> Any:
@@ -106,4 +130,10 @@ def _split_coverage(_: Any, seen: Observation) -> Coverage:
 
 
 def thunderfx(label: str, **options: Any) -> Executor:
-    return Executor(label, partial(_thunderfx, options), traits=Traits("thunderfx", _split_coverage))
+    return Executor(
+        label,
+        partial(_thunderfx, options),
+        front_end=DYNAMO,
+        measure_coverage=_split_coverage,
+        spelling=Spelling("thunderfx({0})", ("from thunder.dynamo import thunderfx",)),
+    )

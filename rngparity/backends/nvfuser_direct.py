@@ -3,28 +3,36 @@
 from functools import partial
 from typing import Any, Literal
 
-from rngparity.backends.executor import Executor, Traits
-from rngparity.errors import UsageError
-from rngparity.running.evidence import Coverage
+from rngparity.backends.executor import Executor
+from rngparity.backends.front_ends import GENERATED_PROGRAMS
+from rngparity.backends.nvfuser_segments import recording_segments
+from rngparity.backends.stream_models import NVFUSER_STREAMS
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Coverage
+from rngparity.programs.fusion import lower
 
 Offsets = Literal["implicit", "explicit"]
 
 
 def _lower(offsets: Offsets, fn: Any) -> Any:
-    from rngparity.programs.fusion import lower
-
     return lower(fn.program, offsets=offsets)
+
+
+def _coverage(offsets: Offsets, *_: object) -> Coverage:
+    return Coverage(True, f"one FusionDefinition with {offsets} offsets")
 
 
 def nvfuser_direct(label: str, offsets: Offsets = "implicit") -> Executor:
     if offsets not in ("implicit", "explicit"):
         raise UsageError(f"offsets must be 'implicit' or 'explicit', not {offsets!r}")
-    traits = Traits(
-        "nvfuser_direct",
-        lambda *_: Coverage(True, f"one FusionDefinition with {offsets} offsets"),
-        cuda="real or simulated",
-        segments=True,
-        lowers_programs=True,
+    return Executor(
+        label,
+        partial(_lower, offsets),
+        front_end=GENERATED_PROGRAMS,
+        streams=NVFUSER_STREAMS,
+        measure_coverage=partial(_coverage, offsets),
+        record_segments=recording_segments,
+        device="cuda",
         has_autograd=False,
+        remedy='rngparity.executor("nvfuser_direct", offsets="explicit")',
     )
-    return Executor(label, partial(_lower, offsets), traits=traits)

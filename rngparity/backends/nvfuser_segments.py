@@ -8,42 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from rngparity.errors import RngParityError
+from rngparity.core.errors import HarnessError
+from rngparity.core.evidence import Segment
 
 
-class SegmentsUnreadable(RngParityError):
+class SegmentsUnreadable(HarnessError):
     """nvFuser ran a fusion, and described it in a way that this file does not understand."""
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A part of a fusion that nvFuser runs as one kernel, or hands to PyTorch (`expr_eval`)."""
-
-    scheduler: str
-    draws: int
-    # Left out of comparisons: one more op in a kernel is not another cut.
-    ops: tuple[str, ...] = field(default=(), compare=False)
-    reductions: tuple[str, ...] = ()
-    """Which of "inner" and "outer" it holds. One scheduler takes both, so this shows when two swap places."""
-
-    def __str__(self) -> str:
-        draws = f"{self.draws} draw{'' if self.draws == 1 else 's'}"
-        return f"{self.scheduler}({', '.join([*self.reductions, draws])})"
-
-
-def is_recut(first: Iterable[Iterable[Segment]], second: Iterable[Iterable[Segment]]) -> bool:
-    """Whether the fusions of two variants ran as other kernels, or in another order.
-
-    A kernel that has lost an unused draw is still that kernel, and what nvFuser hands to PyTorch is none.
-    """
-    a, b = ([s for fusion in cuts for s in fusion if s.scheduler != "expr_eval"] for cuts in (first, second))
-    if [(s.scheduler, s.reductions) for s in a] != [(s.scheduler, s.reductions) for s in b]:
-        return max(len(a), len(b)) > 1
-    return {(x.draws > y.draws) - (x.draws < y.draws) for x, y in zip(a, b, strict=True)} >= {1, -1}
 
 
 @contextmanager

@@ -1,23 +1,43 @@
 """Eager PyTorch, and the backends of `torch.compile`."""
 
 import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from rngparity.backends.executor import Executor, Traits
-from rngparity.errors import UsageError
-from rngparity.reporting.wording import count
-from rngparity.running.evidence import Coverage
+from rngparity.backends.executor import Executor, Spelling
+from rngparity.backends.front_ends import DYNAMO
+from rngparity.backends.stream_models import INDUCTOR_STREAMS, TORCH_STREAMS
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Coverage
+from rngparity.core.wording import count
 from rngparity.tracing.dynamo import Observation
 
 NO_GRAPH = Coverage(False, "Dynamo compiled no graph, so the function ran eagerly")
 
 
+def _unchanged(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn
+
+
+def _plain_coverage(*_: object) -> Coverage:
+    return Coverage(True, "plain PyTorch, the reference")
+
+
 def eager(label: str) -> Executor:
-    traits = Traits("eager", lambda *_: Coverage(True, "plain PyTorch, the reference"))
-    return Executor(label, lambda fn: fn, matches_eager=True, traits=traits)
+    return Executor(
+        label,
+        _unchanged,
+        matches_eager=True,
+        front_end=DYNAMO,
+        streams=TORCH_STREAMS,
+        measure_coverage=_plain_coverage,
+        is_reference=True,
+        spelling=Spelling("{0}"),
+    )
 
 
 def _coverage(_: Any, seen: Observation) -> Coverage:
@@ -27,26 +47,33 @@ def _coverage(_: Any, seen: Observation) -> Coverage:
     return Coverage(True, f"compiled {count(sum(graphs.values()), 'op')} in {count(len(graphs), 'graph')}")
 
 
-def _torch_compile(family: str, label: str, matches_eager: bool, fixed: Any, options: Any) -> Executor:
+def _torch_compile(name: str, label: str, spelled: str, fixed: Any, options: Any) -> Executor:
+    """`fixed` are the arguments of `torch.compile` that define the executor, and `spelled` their source."""
     known = set(inspect.signature(torch.compile).parameters) - {"model", *fixed}
     if unknown := options.keys() - known:
-        raise UsageError(f"{family} has no option {min(unknown)!r}; it takes {', '.join(sorted(known))}")
-    traits = Traits(family, _coverage, cuda="real" if family == "cudagraphs" else "no")
+        raise UsageError(f"{name} has no option {min(unknown)!r}; it takes {', '.join(sorted(known))}")
     return Executor(
-        label, partial(torch.compile, **fixed, **options), matches_eager=matches_eager, traits=traits
+        label,
+        partial(torch.compile, **fixed, **options),
+        matches_eager=True,
+        front_end=DYNAMO,
+        streams=TORCH_STREAMS,
+        measure_coverage=_coverage,
+        spelling=Spelling(f"torch.compile({{0}}{spelled})"),
     )
 
 
 def dynamo(label: str, **options: Any) -> Executor:
-    return _torch_compile("dynamo", label, True, {"backend": "eager"}, options)
+    return _torch_compile("dynamo", label, ', backend="eager"', {"backend": "eager"}, options)
 
 
 def aot_eager(label: str, **options: Any) -> Executor:
-    return _torch_compile("aot_eager", label, True, {"backend": "aot_eager"}, options)
+    return _torch_compile("aot_eager", label, ', backend="aot_eager"', {"backend": "aot_eager"}, options)
 
 
 def inductor(label: str, **options: Any) -> Executor:
-    return _torch_compile("inductor", label, False, {"backend": "inductor"}, options)
+    executor = _torch_compile("inductor", label, "", {"backend": "inductor"}, options)
+    return replace(executor, matches_eager=False, streams=INDUCTOR_STREAMS)
 
 
 def inductor_fallback(label: str, **options: Any) -> Executor:
@@ -57,10 +84,11 @@ def inductor_fallback(label: str, **options: Any) -> Executor:
         options.pop("options", None) or {}
     )
     options["options"] = settings | {"fallback_random": True}
-    return _torch_compile("inductor_fallback", label, True, {"backend": "inductor"}, options)
+    spelled = ', options={{"fallback_random": True}}'
+    return _torch_compile("inductor_fallback", label, spelled, {"backend": "inductor"}, options)
 
 
 def cudagraphs(label: str, **options: Any) -> Executor:
-    return _torch_compile(
-        "cudagraphs", label, False, {"backend": "inductor", "mode": "reduce-overhead"}, options
-    )
+    fixed = {"backend": "inductor", "mode": "reduce-overhead"}
+    executor = _torch_compile("cudagraphs", label, ', mode="reduce-overhead"', fixed, options)
+    return replace(executor, matches_eager=False, streams=INDUCTOR_STREAMS, device="cuda")

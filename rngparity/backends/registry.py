@@ -1,23 +1,35 @@
 """The table of built-in executors."""
 
-import difflib
 import inspect
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rngparity.backends import lightning_thunder, nvfuser_direct, pytorch
+from rngparity.backends import export, lightning_thunder, nvfuser_direct, pytorch
 from rngparity.backends import requirements as needs
 from rngparity.backends.executor import Executor
-from rngparity.errors import ExecutorUnavailable, UsageError
-from rngparity.reporting.wording import describe
+from rngparity.backends.names import ExecutorName
+from rngparity.compat.released import moved_names
+from rngparity.core.errors import ExecutorUnavailable, UsageError
+from rngparity.core.wording import describe, unknown
+
+__getattr__ = moved_names(__name__)
 
 
 @dataclass(frozen=True)
 class BuiltIn:
+    """One row of the table.
+
+    Attributes:
+        make: Takes the name for reports, and the user's options.
+        requirements: Each says what is missing, if anything.
+        by_default: Otherwise it runs only when it is named.
+    """
+
     make: Callable[..., Executor]
     requirements: tuple[Callable[[], str | None], ...] = ()
+    by_default: bool = True
 
 
 BUILT_IN = {
@@ -32,6 +44,7 @@ BUILT_IN = {
     "thunderfx": BuiltIn(lightning_thunder.thunderfx, (needs.thunder,)),
     "nvfuser": BuiltIn(lightning_thunder.nvfuser, (needs.nvfuser, needs.thunder)),
     "nvfuser_direct": BuiltIn(nvfuser_direct.nvfuser_direct, (needs.nvfuser,)),
+    "export": BuiltIn(export.export, by_default=False),
 }
 
 
@@ -45,30 +58,44 @@ def available_executors() -> list[str]:
     return [name for name in BUILT_IN if unavailable_reason(name) is None]
 
 
-def executor(name: str, label: str | None = None, **options: Any) -> Executor:
-    """A built-in executor with options for its compiler, as in `executor("inductor", dynamic=True)`.
+def default_names() -> list[str]:
+    """The built-in executors that are wanted when none is named, available or not."""
+    return [name for name, row in BUILT_IN.items() if row.by_default]
 
-    `label` is its name in reports, which tells two configurations apart.
-    """
-    if not isinstance(name, str):
-        raise UsageError(f"an executor is a name or an rngparity.Executor, not {name!r}")
-    if name not in BUILT_IN:
-        guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, BUILT_IN, 1))
+
+def load_compiler(executor: Executor) -> None:
+    """Import what a built-in executor needs, which can take seconds."""
+    if executor.built_in is not None:
+        unavailable_reason(executor.built_in)
+
+
+def unpinned_executor(name: ExecutorName, label: str, options: dict[str, Any]) -> Executor:
+    """The executor that a name stands for, but for its pin."""
+    if name.explicit:
+        able = [base for base, row in BUILT_IN.items() if "offsets" in inspect.signature(row.make).parameters]
+        if name.base not in able:
+            raise UsageError(f"only {', '.join(able)} has explicit offsets; try {name.base}+pin_philox")
+        if options.setdefault("offsets", "explicit") != "explicit":
+            raise UsageError(f"{name} contradicts offsets={options['offsets']!r}")
+    if name.is_users:
+        if options:
+            raise UsageError(f"{name.base} is not built in, and takes no options")
+        return replace(_imported(name.base), name=label)
+    if name.base not in BUILT_IN:
         raise ExecutorUnavailable(
-            f"unknown executor {name!r}.{guess} The built-in ones: {', '.join(BUILT_IN)}"
+            f"{unknown('executor', name.base, BUILT_IN)} The built-in ones: {', '.join(BUILT_IN)}"
         )
-    if reason := unavailable_reason(name):
-        raise ExecutorUnavailable(f"executor {name!r} is not available: {reason}")
-    make = BUILT_IN[name].make
+    if reason := unavailable_reason(name.base):
+        raise ExecutorUnavailable(f"executor {name.base!r} is not available: {reason}")
+    make = BUILT_IN[name.base].make
     try:
-        inspect.signature(make).bind(name, **options)
+        inspect.signature(make).bind(label, **options)
     except TypeError:
-        raise UsageError(f"{name} does not take the options {', '.join(options)}") from None
-    return make(name if label is None else label, **options)
+        raise UsageError(f"{name.base} does not take the options {', '.join(options)}") from None
+    return replace(make(label, **options), built_in=name.base)
 
 
-def imported_executor(path: str) -> Executor:
-    """A user's own, named as `module:attribute`."""
+def _imported(path: str) -> Executor:
     try:
         found = pkgutil.resolve_name(path)
     except Exception as error:

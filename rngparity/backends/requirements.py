@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from rngparity import simulator
-from rngparity.reporting.wording import describe
+from rngparity.core.wording import describe
 
 
 def has_gpu() -> bool:

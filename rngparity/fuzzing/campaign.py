@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from hypothesis.strategies import SearchStrategy
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.fuzzing import targets
 from rngparity.fuzzing.cases import change, variants
 from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, mixed_sizes
@@ -119,7 +119,7 @@ class _Campaign:
         journal: Journal,
     ) -> None:
         self._targets, self._settings, self._journal = chosen, settings, journal
-        coverage = {t.name: Coverage(_device_name(t), t.executor.traits.segments) for t in chosen}
+        coverage = {t.name: Coverage(_device_name(t), bool(t.executor.record_segments)) for t in chosen}
         self._results = Results(settings.seed, coverage)
         steered = any(each.has_segments for each in coverage.values())
         self._source = ProgramSource(
@@ -179,7 +179,7 @@ class _Campaign:
         chance = random.Random(f"{settings.seed} {number} variants")
         seed = chance.randrange(2**31)
         wanted = settings.variants or (1 if target.executor.matches_eager else 2)
-        others = variants(program, target.executor.traits, chance)
+        others = variants(program, target.executor, chance)
         steers = wanted > 1 and coverage.has_segments
         if steers and coverage.recut < _RECUT_GOAL * coverage.programs:
             others = likeliest_recut_first(program, others)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rngparity.backends.executor import Traits
+from rngparity.backends.executor import Executor
 from rngparity.programs import Program
 
 Change = Literal["requires_grad", "output order", "marked outputs", "forced boundary"]
@@ -65,14 +65,14 @@ def are_comparable(first: Program, second: Program) -> bool:
     return sum(changes) == 1 and bool(shared_outputs(first, second))
 
 
-def variants(program: Program, traits: Traits, chance: random.Random) -> list[Program]:
+def variants(program: Program, executor: Executor, chance: random.Random) -> list[Program]:
     """The same steps with what moves cuts changed, in a random order. None may change a stream."""
-    found = list(_variants(program, traits, chance))
+    found = list(_variants(program, executor, chance))
     chance.shuffle(found)
     return [variant for variant in dict.fromkeys(found) if variant != program]
 
 
-def _variants(program: Program, traits: Traits, chance: random.Random) -> Iterator[Program]:
+def _variants(program: Program, executor: Executor, chance: random.Random) -> Iterator[Program]:
     outputs, inputs = program.outputs, range(len(program.inputs))
     yield program.returning(outputs[::-1])
     if len(outputs) > 1:
@@ -82,8 +82,10 @@ def _variants(program: Program, traits: Traits, chance: random.Random) -> Iterat
         extended = list(outputs)
         extended.insert(chance.randint(0, len(outputs)), chance.choice(hidden))
         yield program.returning(extended)
-    if traits.lowers_programs and (inner := [value for value in hidden if value in program.live]):
+    if not executor.front_end.takes_any_function and (
+        inner := [value for value in hidden if value in program.live]
+    ):
         yield program.cut_after([chance.choice(inner)])
-    if traits.has_autograd and program.is_differentiable:
+    if executor.has_autograd and program.is_differentiable:
         yield program.requiring_grad(() if program.requires_grad else inputs)
         yield program.requiring_grad(() if program.requires_grad else [chance.choice(inputs)])

@@ -46,4 +46,8 @@ def culprit(symptom: Symptom) -> Culprit:
     """What the simulated device does not model, and an error in the fuzzer, are not the executor's fault."""
     if symptom.kind.cause == CRASHED and re.search("simulated device|SIMULATOR_ERROR", symptom.message):
         return "simulator"
-    return "fuzzer" if symptom.message.startswith("the worker process could not run it") else "executor"
+    return (
+        "fuzzer"
+        if symptom.message.startswith(("the worker process could not run it", "a bug in rngparity"))
+        else "executor"
+    )

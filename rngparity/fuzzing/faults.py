@@ -5,13 +5,13 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rngparity.checking.known_faults import KnownFault, faults_known_here
+from rngparity.core.verdicts import Cause
 from rngparity.fuzzing import crashes
 from rngparity.fuzzing.cases import Symptom
 from rngparity.fuzzing.shrinking import features
 from rngparity.fuzzing.targets import Target
-from rngparity.suite.fixed import FIXED
-from rngparity.suite.known_faults import KnownFault, Problem, known_faults
-from rngparity.suite.versions import installed_versions
+from rngparity.report.matching import Problem
 
 VAGUE_CAUSES = ("miscompiled", "unknown")
 """Many faults share these, so they are told apart by what their shrunk programs still hold."""
@@ -60,11 +60,8 @@ class Fault:
             return None  # its draws are numbered before any compiler sees them, so nothing excuses it
         sources = (program.numbered_steps[draw].definition.source for draw in self.symptom.draws)
         ops = frozenset(source.partition("(")[0].rpartition(".")[2] for source in sources)
-        problem = Problem(kind.property, kind.cause, self.symptom.message, ops)
-        listed = known_faults().present_in(installed_versions())
-        fitting = (
-            fault for fault in listed if self.target.base in fault.executors and fault.explains(problem)
-        )
+        problem = Problem(kind.property, Cause(kind.cause), self.symptom.message, ops)
+        fitting = (fault for fault in faults_known_here() if fault.matches(self.target.base, None, problem))
         present = features(self.symptom.case)
         return next((f for f in fitting if _covers_generated_programs(f) and {*f.needs} <= present), None)
 
@@ -96,6 +93,5 @@ class Fault:
 
 
 def _covers_generated_programs(fault: KnownFault) -> bool:
-    """Not one that needs special compiler settings, nor one so vague that it would excuse any miscompile."""
-    is_vague = fault.cause in VAGUE_CAUSES and not fault.message
-    return not is_vague and any(name not in FIXED or not FIXED[name].functorch for name in fault.programs)
+    """Not one so vague that it would excuse any miscompile."""
+    return fault.cause not in VAGUE_CAUSES or bool(fault.message)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import hypothesis
 from hypothesis import strategies as st
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs import Program
 from rngparity.strategies import programs
 

@@ -23,7 +23,7 @@ from rngparity.fuzzing.screening import Screening, screen
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, Step
 from rngparity.programs.inputs import Input
-from rngparity.reporting.report import Outcome
+from rngparity.report.results import Outcome
 
 Emit = Callable[..., None]
 

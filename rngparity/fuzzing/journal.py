@@ -4,7 +4,7 @@ import json
 import platform
 from pathlib import Path
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.fuzzing.faults import Fault
 from rngparity.fuzzing.pool import is_simulated
 from rngparity.fuzzing.results import Results, versions

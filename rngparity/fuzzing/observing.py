@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rngparity.backends.nvfuser_segments import recording_segments
+from rngparity.core.evidence import Cuts
 from rngparity.fuzzing.clock import Clock
 from rngparity.fuzzing.reference import gradients_of
 from rngparity.fuzzing.sources import InductorSeed, KernelResult, PhiloxOffset, Source
@@ -16,7 +16,6 @@ from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program
 from rngparity.programs.fusion import WORDS_PER_BLOCK
 from rngparity.programs.inputs import example_inputs
-from rngparity.running.evidence import Cuts
 from rngparity.tracing.dynamo import observing
 from rngparity.tracing.kernels import Interceptor, KernelDraw, default_generator, state_bytes
 
@@ -47,7 +46,7 @@ class Observed:
 def observe(target: Target, program: Program, device: str, seed: int, clock: Clock) -> Observed:
     executor = target.executor
     generator = default_generator(torch.device(device))
-    trains = program.requires_grad and executor.traits.has_autograd
+    trains = program.requires_grad and executor.has_autograd
     fn = replace(program).fn  # a function of its own, since Dynamo keeps what it compiles on the code
 
     def begin() -> tuple[Tensor, ...]:
@@ -67,7 +66,7 @@ def observe(target: Target, program: Program, device: str, seed: int, clock: Clo
     args, kernels = begin(), list[KernelResult]()
     with (
         _Interceptor(_noting(kernels)),
-        recording_segments() if executor.traits.segments else nullcontext() as cuts,
+        executor.record_segments() if executor.record_segments else nullcontext() as cuts,
     ):
         outputs = compiled(*args)
     sources = list(_sources(target, program, generator, kernels))

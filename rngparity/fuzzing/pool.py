@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from rngparity import simulator
 from rngparity.backends.requirements import has_gpu
+from rngparity.core.errors import HarnessError
 from rngparity.fuzzing.jobs import Job, serve
 from rngparity.programs import Program
 from rngparity.workers.process import Worker, WorkerFailure
@@ -33,39 +34,27 @@ class Death:
 
 
 class _Process:
-    """A worker that is started when needed, and replaced when dead or bloated."""
+    """A worker whose process is also replaced when it has grown too much."""
 
     def __init__(self, simulated: bool, timeout: float) -> None:
-        self._simulated, self._timeout = simulated, timeout
-        self._worker: Worker | None = None
-        self._warm: set[str] = set()
-        self._warm_bytes = self.peak_bytes = self.starts = 0
-        self._is_closed = False
+        self.worker, self._timeout = Worker(simulated=simulated), timeout
+        self._warm: set[tuple[int, str]] = set()
+        self._warm_bytes = self.peak_bytes = 0
 
     def run(self, job: Job) -> Any:
-        if self._worker is None or not self._worker.is_usable:
-            self._worker, self._warm = Worker(simulated=self._simulated), set()
-            self.starts += 1
-        if self._is_closed:
-            self._worker.close()
         variants: list[Program | None] = [None]
         try:
             task = pickle.dumps(partial(serve, job))
-            result, held = self._worker.call(task, lambda _, variant: variants.append(variant), self._timeout)
-        except WorkerFailure as failure:
+            result, held = self.worker.call(task, lambda _, variant: variants.append(variant), self._timeout)
+        except (WorkerFailure, HarnessError) as failure:
             return Death(str(failure), variants[-1])
         self.peak_bytes = max(self.peak_bytes, held)
-        if job.target.name not in self._warm:
-            self._warm.add(job.target.name)
+        if (self.worker.starts, job.target.name) not in self._warm:
+            self._warm.add((self.worker.starts, job.target.name))
             self._warm_bytes = held
         elif held > self._warm_bytes + MEMORY_ALLOWANCE:
-            self._worker.close()
+            self.worker.stop()
         return result
-
-    def close(self) -> None:
-        self._is_closed = True
-        if self._worker is not None:
-            self._worker.close()
 
 
 class Pool:
@@ -82,7 +71,7 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
-            process.close()
+            process.worker.close()
         self._threads.shutdown()
         for task, _lane in self._busy.values():
             task.close()
@@ -93,7 +82,7 @@ class Pool:
 
     @property
     def starts(self) -> int:
-        return sum(process.starts for process in self._processes)
+        return sum(process.worker.starts for process in self._processes)
 
     def run(self, next_task: Callable[[], Task[None] | None], on_tick: Callable[[], None]) -> None:
         """Until there is no task to start and none is running."""

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from rngparity.compat.versions import installed_versions
+from rngparity.core.wording import count
 from rngparity.fuzzing import crashes
 from rngparity.fuzzing.clock import PARTS
 from rngparity.fuzzing.faults import Fault
 from rngparity.fuzzing.screening import Screening
-from rngparity.reporting.wording import count
-from rngparity.suite.versions import installed_versions
 
 _STREAM_PROPERTIES = ("outputs", "segmentation", "requires_grad")
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rngparity.backends.nvfuser_segments import SegmentsUnreadable, is_recut
+from rngparity.backends.nvfuser_segments import SegmentsUnreadable
+from rngparity.core.evidence import is_recut
 from rngparity.fuzzing import causes, crashes
 from rngparity.fuzzing.cases import Case, Change, Kind, Symptom, are_comparable, change, shared_outputs
 from rngparity.fuzzing.clock import PARTS, Clock
@@ -86,7 +87,7 @@ class _Screener:
     def __init__(self, target: Target, seed: int, on_compile: Callable[[Program], None]) -> None:
         self.found, self.clock = Screening(), Clock()
         self._target, self._seed, self._on_compile = target, seed, on_compile
-        self._traits = target.executor.traits
+        self._executor = target.executor
 
     def run(self, program: Program) -> _Run | None:
         """Judge one variant by itself. None if there is nothing to compare."""
@@ -197,7 +198,7 @@ class _Screener:
             yield Symptom(kind, case, f"{message}\n{self._table([('', run)])}", pair, literal)
         is_numbered = self._target.mode in ("explicit", "pin_philox")
         if unknown := [draw for draw in streams if streams[draw].place is None]:
-            if self._traits.segments or is_numbered:
+            if self._executor.record_segments or is_numbered:
                 yield Symptom(NOT_INTACT, case, self._table([("", run)]), tuple(unknown), _due(run))
         elif is_numbered and (wrong := [d for d in streams if streams[d].place != program.draws.index(d)]):
             yield Symptom(MISNUMBERED, case, self._table([("", run)]), tuple(wrong), _due(run))
@@ -250,7 +251,7 @@ class _Screener:
             yield from ((cause, message) for cause in found)
 
     def _table(self, runs: Sequence[tuple[str, _Run]]) -> str:
-        implicit = self._traits.lowers_programs and self._target.mode is None
+        implicit = not self._executor.front_end.takes_any_function and self._target.mode is None
         return side_by_side([(title, run.seen, run.streams) for title, run in runs], in_launch_order=implicit)
 
 

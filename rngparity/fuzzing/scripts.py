@@ -54,7 +54,7 @@ class _Writer:
 
     @property
     def is_raw(self) -> bool:
-        return self.target.executor.traits.lowers_programs
+        return not self.target.executor.front_end.takes_any_function
 
     @property
     def reseed(self) -> str:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.fuzzing.cases import Case, Symptom, are_comparable
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.inputs import LAYOUTS

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.explaining.inductor_numbers import inductor_numbers
+from rngparity.backends.stream_models import inductor_numbers
 from rngparity.programs import Step
 from rngparity.programs.steps import TensorType
 from rngparity.simulator import philox

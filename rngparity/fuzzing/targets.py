@@ -6,7 +6,8 @@ from functools import cache
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
+from rngparity.pinning.executors import as_executor
 
 MODES = ("explicit", "pin_eager", "pin_philox")
 
@@ -40,7 +41,7 @@ class Target:
 
     @property
     def device(self) -> str:
-        return "cpu" if self.executor.traits.cuda == "no" else "cuda"
+        return self.executor.device
 
 
 def parse(specification: str) -> Target:
@@ -60,21 +61,12 @@ def parse(specification: str) -> Target:
 
 
 def default_targets() -> list[Target]:
-    names = [name for name in registry.available_executors() if name != "eager"]
+    names = [name for name in registry.default_names() if not registry.unavailable_reason(name)]
+    names = [name for name in names if not as_executor(name).is_reference]
     targets = [Target(name, share=_DEFAULT_SHARES.get(name, 1.0)) for name in names]
     return targets + [Target("nvfuser_direct", "explicit")] * ("nvfuser_direct" in names)
 
 
 @cache
 def _executor(target: Target) -> Executor:
-    if ":" in target.base:
-        executor = registry.imported_executor(target.base)
-    elif target.mode == "explicit":
-        executor = registry.executor(target.base, offsets="explicit")
-    else:
-        executor = registry.executor(target.base)
-    if target.pin is None:
-        return executor
-    from rngparity.pinning.executors import pinned
-
-    return pinned(executor, target.pin)
+    return as_executor(target.name)

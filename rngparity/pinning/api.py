@@ -11,20 +11,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from rngparity.backends import registry, requirements
+from rngparity.backends import requirements
 from rngparity.backends.executor import Executor
-from rngparity.errors import ExecutorUnavailable, UsageError
-from rngparity.pinning.dynamo_backend import Backend, bare_backend, streams_being_traced
-from rngparity.pinning.executors import pinned
-from rngparity.pinning.refusals import PinError, checked_streams
-from rngparity.tracing.dynamo import Observation
+from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
+from rngparity.pinning.common.refusals import checked_streams
+from rngparity.pinning.dynamo.backend import Backend, bare_backend, streams_being_traced
+from rngparity.pinning.executors import as_executor, pinned
 
-Program = TypeVar("Program", bound=Callable[..., Any])
+Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
 
 _SIMULATE = "to use the simulated device, start the script with `rngparity simulate`"
 
 
-def pin(fn: Program, executor: str | Executor = "inductor", streams: str = "eager") -> Program:
+def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str = "eager") -> Pinnable:
     """`fn` compiled by `executor`, with random numbers that are the same under every executor.
 
     Args:
@@ -41,22 +40,18 @@ def pin(fn: Program, executor: str | Executor = "inductor", streams: str = "eage
         raise UsageError("fn is a generator or coroutine function, whose draws come after the call")
     if hasattr(fn, "get_compiler_config") or hasattr(fn, "_lc_cd"):
         raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
-    chosen = executor if isinstance(executor, Executor) else registry.executor(executor)
-    if chosen.traits.cuda == "real or simulated" and not requirements.has_gpu():
-        if chosen.traits.lowers_programs:
+    chosen = as_executor(executor)
+    pinned(chosen, streams)  # a name whose pin contradicts `streams` is refused, whatever stands in below
+    if chosen.device == "cuda" and not requirements.has_gpu():
+        if chosen.without_gpu is None:
             raise ExecutorUnavailable(f"{chosen.name} has no GPU here: {_SIMULATE}")
-        warnings.warn(
-            f"nvFuser has no GPU here, so Thunder's torch executor stands in for it: {_SIMULATE}",
-            stacklevel=2,
-        )
-        chosen = registry.executor("thunder")
+        chosen, notice = chosen.without_gpu()
+        warnings.warn(f"{notice}: {_SIMULATE}", stacklevel=2)
     compiled = pinned(chosen, streams).compile(fn)
-    call = _dispatcher(
-        fn, _warning_if_unfused(compiled, chosen) if chosen.traits.family == "nvfuser" else compiled, streams
-    )
+    call = _dispatcher(fn, _warning_once(compiled, chosen.caveat) if chosen.caveat else compiled, streams)
     if isinstance(fn, nn.Module):
-        return cast(Program, _pinned_module(fn, call, executor, streams))
-    return cast(Program, wraps(fn)(call))
+        return cast(Pinnable, _pinned_module(fn, call, executor, streams))
+    return cast(Pinnable, wraps(fn)(call))
 
 
 def pin_backend(backend: str | Backend = "inductor", streams: str = "eager") -> Backend:
@@ -74,20 +69,19 @@ def pin_transform(streams: str = "eager") -> Any:
     checked_streams(streams)
     if reason := requirements.thunder():
         raise ExecutorUnavailable(reason)
-    from rngparity.pinning.thunder_transform import PinTransform
+    from rngparity.pinning.thunder.transform import PinTransform
 
     return PinTransform(streams)
 
 
-def _warning_if_unfused(compiled: Any, executor: Executor) -> Callable[..., Any]:
-    """nvFuser takes only CUDA tensors, and Thunder says nothing when it gets none."""
+def _warning_once(compiled: Any, caveat: Callable[[Any], str | None]) -> Callable[..., Any]:
     is_first = True
 
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_first
         result = compiled(*args, **kwargs)
-        if is_first and not (coverage := executor.coverage(compiled.own, Observation())).compiled:
-            warnings.warn(f"{coverage.summary}; it takes CUDA tensors only", stacklevel=5)
+        if is_first and (warning := caveat(compiled.own)):
+            warnings.warn(warning, stacklevel=5)
         is_first = False
         return result
 

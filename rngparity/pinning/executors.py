@@ -1,42 +1,231 @@
 """The pinned form of an executor."""
 
-from collections.abc import Callable
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
+import torch
+from torch import fx, nn
+from torch._dynamo.exc import BackendCompilerFailed
+
+from rngparity.backends import registry
 from rngparity.backends.executor import Executor
-from rngparity.errors import UsageError
-from rngparity.pinning.compiling import Compiled
-from rngparity.pinning.refusals import checked_streams
-from rngparity.running.evidence import Coverage
+from rngparity.backends.front_ends import DYNAMO, GENERATED_PROGRAMS, TORCH_CALLS, is_jitted
+from rngparity.backends.names import parse_name
+from rngparity.core.errors import PinError, RngParityError, UsageError
+from rngparity.core.evidence import Coverage
+from rngparity.pinning.common import keys
+from rngparity.pinning.common.loose_draws import paused, philox_call
+from rngparity.pinning.common.refusals import checked_streams
+from rngparity.pinning.dynamo.backend import PinningBackend, pinning_compiles
+from rngparity.pinning.fusions import pinned_fusion
 from rngparity.tracing.dynamo import Observation
 
 
-def _compile(executor: Executor, streams: str, fn: Callable[..., Any]) -> Any:
-    if executor.traits.lowers_programs:
-        from rngparity.pinning.fusions import pinned_fusion
+class _StanceLocal(threading.local):
+    wants_eager = False
 
+
+_local = _StanceLocal()
+_lock, _forcing = threading.Lock(), ExitStack()
+_eager_threads = 0
+
+
+@contextmanager
+def stance(eager: bool) -> Iterator[None]:
+    """Inside eager Philox, a plain `torch.compile` would draw numbers of its own. A pin may compile."""
+    if eager == _local.wants_eager:
+        yield
+        return
+    _want(eager)
+    try:
+        yield
+    finally:
+        _want(not eager)
+
+
+def _want(eager: bool) -> None:
+    global _eager_threads
+    with _lock:
+        if eager and not _eager_threads:
+            _forcing.enter_context(torch.compiler.set_stance("force_eager"))
+        _local.wants_eager = eager
+        _eager_threads += 1 if eager else -1
+        if not _eager_threads:
+            _forcing.close()
+
+
+_serials = itertools.count(1)
+_pins = 0
+
+
+def _own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` behind a code object of its own, on which Dynamo counts recompiles and remembers sizes."""
+    serial = next(_serials)
+
+    def renamed(function: Any) -> Any:
+        code = function.__code__.replace(co_name=f"{function.__code__.co_name}_pinned{serial}")
+        copy = FunctionType(
+            code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        copy.__kwdefaults__ = function.__kwdefaults__
+        vars(copy).update(vars(function))
+        return copy
+
+    if type(fn) is FunctionType and not hasattr(fn, "__wrapped__"):
+        return renamed(fn)  # type: ignore[no-any-return]
+    if not isinstance(fn, nn.Module):
+        return renamed(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[no-any-return]
+
+    class Entry(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = fn
+
+        @renamed
+        def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+            return self.model(*args, **kwargs)
+
+    return Entry()
+
+
+class PinnedFunction:
+    """Called as the function is.
+
+    Attributes:
+        own: What the executor's `compile` returned, or for one that is given graphs, last returned.
+        jitted: Under `thunder.jit`, the function before it was pinned.
+    """
+
+    def __init__(self, fn: Callable[..., Any], executor: Executor, streams: str) -> None:
+        global _pins
+        self._executor, self._streams = executor, streams
+        self.jitted: Any = None
+        entry = fn if executor.is_reference else _own_entry(fn)
+        with pinning_compiles(streams) as backends:
+            self._run = self.own = executor.compile(entry)
+        if not callable(self.own):
+            raise TypeError(f"compile() returned {type(self.own).__name__}, not a callable")
+        self._front_end = "eager" if self.own is entry else "dynamo"
+        if is_jitted(self.own):
+            self.wrap_jitted(self.own)
+        elif not backends and self.own is not entry:
+            # Nobody knows when this executor looks at the draws. So it is given graphs that have none.
+            self._run = torch.compile(
+                entry, backend=PinningBackend(self._compile_graph, streams, sees_calls=True)
+            )
+        _pins += self._front_end == "dynamo"
+
+    def wrap_jitted(self, jitted: Any) -> None:
+        """Run this `thunder.jit` function, pinned after whatever transforms it has."""
+        from thunder.core.transforms import add_transform
+
+        from rngparity.pinning.thunder.transform import PinTransform
+
+        self.jitted, self._front_end = jitted, "thunder"
+        self._run = self.own = add_transform(jitted, transform=PinTransform(self._streams))
+
+    def _compile_graph(self, module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        compiled = self._executor.compile(module)
+        if "thunder" in sys.modules:
+            import_module("rngparity.pinning.thunder.rewriting")
+
+        def run(*args: Any) -> Any:
+            self.own = compiled
+            return compiled(*args)
+
+        return run
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        eager = self._front_end == "eager"
+        if self._streams == "eager" and keys.current_count() is not None:
+            raise PinError("a function pinned to eager's streams was called inside one pinned to Philox's")
+        if eager and self._streams == "eager":
+            return self._run(*args, **kwargs)
+        if self._front_end == "thunder":
+            with paused(), stance(eager=False):
+                return self._run(*args, **kwargs)
+        with (
+            stance(eager),
+            philox_call(eager=eager) if self._streams == "philox" else nullcontext(),
+            nullcontext() if eager else _dynamo_settings(),
+        ):
+            return self._run(*args, **kwargs)
+
+
+@contextmanager
+def _dynamo_settings() -> Iterator[None]:
+    config = torch._dynamo.config
+    limit, numpy_stream = config.recompile_limit, config.use_numpy_random_stream
+    # After a graph break all pins share the program's code objects, so each brings an allowance of its own.
+    config.recompile_limit = min(limit * (_pins + 1), max(limit, config.accumulated_recompile_limit))
+    config.use_numpy_random_stream = True  # or else NumPy's draws would become torch's
+    try:
+        yield
+    except BackendCompilerFailed as failure:
+        if isinstance(failure.inner_exception, RngParityError):
+            raise failure.inner_exception from None
+        raise
+    finally:
+        config.recompile_limit, config.use_numpy_random_stream = limit, numpy_stream
+
+
+def _compile(executor: Executor, streams: str, fn: Callable[..., Any]) -> Any:
+    if reason := executor.refuses(fn):
+        raise UsageError(f"{executor.name} cannot be given this function: {reason}")
+    if executor.front_end == GENERATED_PROGRAMS:
         return pinned_fusion(fn, streams)
-    return Compiled(fn, executor, streams)
+    return PinnedFunction(fn, executor, streams)
 
 
 def _coverage(executor: Executor, streams: str, compiled: Any, seen: Observation) -> Coverage:
     coverage = executor.coverage(getattr(compiled, "own", compiled), seen)
-    summary = "plain PyTorch" if executor.traits.family == "eager" else coverage.summary
+    summary = "plain PyTorch" if executor.is_reference else coverage.summary
     return replace(coverage, summary=f"{summary}; pinned to {streams} streams")
 
 
 def pinned(executor: Executor, streams: str) -> Executor:
     """The executor, under its own name, with the draws of whatever it compiles pinned."""
     checked_streams(streams)
-    if executor.traits.pinned is not None:
-        if executor.traits.pinned != streams:
-            raise UsageError(
-                f"executor {executor.name!r} is pinned to {executor.traits.pinned} streams already"
-            )
+    if executor.pinned is not None:
+        if executor.pinned != streams:
+            raise UsageError(f"executor {executor.name!r} is pinned to {executor.pinned} streams already")
         return executor
-    traits = replace(executor.traits, coverage=partial(_coverage, executor, streams), pinned=streams)
-    return Executor(
-        executor.name, partial(_compile, executor, streams), matches_eager=streams == "eager", traits=traits
+    return replace(
+        executor,
+        compile=partial(_compile, executor, streams),
+        matches_eager=streams == "eager",
+        # An executor that traces by itself is given Dynamo's graphs, once they are pinned.
+        front_end=DYNAMO if executor.front_end == TORCH_CALLS else executor.front_end,
+        measure_coverage=partial(_coverage, executor, streams),
+        compiled=None,
+        pinned=streams,
+        standard=None if streams == "eager" or executor.is_reference else _pinned_eager(),
     )
+
+
+def _pinned_eager() -> Executor:
+    return executor("eager+pin_philox", "pinned eager")
+
+
+def executor(name: str, label: str | None = None, **options: Any) -> Executor:
+    """The executor of this name, with options for its compiler, as in `executor("inductor", dynamic=True)`.
+
+    Args:
+        name: `NAME[+explicit][+pin_eager | +pin_philox]`. NAME is built in, or `module:attribute`.
+        label: Its name in reports, which tells two configurations apart.
+    """
+    parsed = parse_name(name)
+    unpinned = registry.unpinned_executor(parsed, name if label is None else label, options)
+    return unpinned if parsed.pin is None else pinned(unpinned, parsed.pin)
+
+
+def as_executor(given: str | Executor) -> Executor:
+    return given if isinstance(given, Executor) else executor(given)

@@ -7,19 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rngparity.errors import UsageError
-from rngparity.pinning import keys
+from rngparity.pinning.common import keys
 from rngparity.programs.form import Program
+from rngparity.programs.fusion import lower, shielded
 from rngparity.programs.inputs import Input
 from rngparity.programs.steps import Step
 from rngparity.tracing.kernels import Interceptor
 
 
 def pinned_fusion(fn: Any, streams: str) -> Callable[..., Any]:
-    if not hasattr(fn, "program"):
-        raise UsageError("nvfuser_direct takes generated programs only")
-    from rngparity.programs.fusion import lower, shielded
-
     program: Program = fn.program
     if streams == "philox":
         lowered = lower(shielded(program), offsets="explicit")

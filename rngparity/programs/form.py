@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs import function
 from rngparity.programs.inputs import Input, example_inputs
 from rngparity.programs.ops import OPS, Shape

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from rngparity.sources import function_from_source, publish
+from rngparity.core.codegen import function_from_source, publish
 
 if TYPE_CHECKING:
     from rngparity.programs.form import Program

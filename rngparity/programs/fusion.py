@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs import fusion_source
 from rngparity.programs.form import Program
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import torch
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs.ops import DTYPES, Shape
 from rngparity.programs.steps import TensorType, brief_repr, function_of
 

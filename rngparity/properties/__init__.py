@@ -1,6 +1,4 @@
-"""The promises that are checked, one file for each. They know no particular executor."""
-
-from collections.abc import Callable
+"""The promises that are checked, one file for each. They know no particular executor, nor one another."""
 
 from rngparity.properties import (
     backward,
@@ -14,18 +12,17 @@ from rngparity.properties import (
     segmentation,
     values,
 )
-from rngparity.properties.tally import Tally
-from rngparity.running.trial import Trial
 
-PROPERTIES: dict[str, Callable[[Trial, Tally], None]] = {
-    "replay": replay.check,
-    "fresh": fresh.check,
-    "requires_grad": requires_grad.check,
-    "outputs": outputs.check,
-    "segmentation": segmentation.check,
-    "eager": eager.check,
-    "independence": independence.check,
-    "backward": backward.check,
-    "distribution": distribution.check,
-    "values": values.check,
-}
+_IN_REPORT_ORDER = (
+    replay.PROPERTY,
+    fresh.PROPERTY,
+    requires_grad.PROPERTY,
+    outputs.PROPERTY,
+    segmentation.PROPERTY,
+    eager.PROPERTY,
+    independence.PROPERTY,
+    backward.PROPERTY,
+    distribution.PROPERTY,
+    values.PROPERTY,
+)
+PROPERTIES = {each.name: each for each in _IN_REPORT_ORDER}

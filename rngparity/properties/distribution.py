@@ -12,19 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.errors import ProgramError
-from rngparity.explaining.probes import SIZE, Kind, kind_of, probing
-from rngparity.explaining.schedules import schedulable
-from rngparity.numerics import samples
-from rngparity.numerics.distance import identical
-from rngparity.numerics.samples import Sample
-from rngparity.properties.tally import Tally
-from rngparity.reporting.findings import Explanation
+from rngparity.compare import samples
+from rngparity.compare.distance import identical
+from rngparity.compare.samples import Sample
+from rngparity.core.draws import spread
+from rngparity.core.errors import ProgramError
+from rngparity.core.verdicts import Cause
+from rngparity.diagnosis.probes import SIZE, DrawKind, draw_kind, probing
+from rngparity.diagnosis.schedules import schedulable
+from rngparity.judging.property import (
+    Property,
+    needs_draws,
+)
+from rngparity.judging.result import PropertyResult, Topic
+from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions, Start
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Grad, Variant
 from rngparity.tracing.recording import RecordedKernel
-from rngparity.tracing.selection import spread
 
 CALLS = 8
 """With `SIZE`, 524,288 values: 52 bad ones are expected where one in ten thousand is bad."""
@@ -33,36 +38,42 @@ ENOUGH = 2**17
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def check(trial: Trial, tally: Tally) -> None:
+def _torchs_draws(trial: Trial) -> list[RecordedKernel]:
     recording = trial.reference.recording(trial.baseline.grad)
-    recorded = [recording.kernels[i] for i in schedulable(recording) if 0 not in recording.draws[i].shape]
-    if trial.executor.traits.lowers_programs or not recorded:
-        tally.skips(
-            "the executor takes generated programs only" if recorded else "none of torch's draws is made"
-        )
-        return
-    with tally.attempt():
+    return [recording.kernels[i] for i in schedulable(recording) if 0 not in recording.draws[i].shape]
+
+
+def needs_probes(trial: Trial) -> str | None:
+    if not _torchs_draws(trial):
+        return "none of torch's draws is made"
+    return (
+        None if trial.executor.front_end.takes_any_function else "the executor takes generated programs only"
+    )
+
+
+def check(trial: Trial, result: PropertyResult) -> None:
+    with result.attempt():
         trial.run(trial.baseline, trial.reference.seed)
-        kinds: dict[Kind, list[RecordedKernel]] = {}
-        for each in recorded:
-            if kind := kind_of(each):
+        kinds: dict[DrawKind, list[RecordedKernel]] = {}
+        for each in _torchs_draws(trial):
+            if kind := draw_kind(each):
                 kinds.setdefault(kind, []).append(each)
             else:
-                tally.doubts(f"{each.draw} cannot be made on its own")
+                result.doubts(f"{each.draw} cannot be made on its own")
         if len(kinds) > MAX_KINDS:
-            tally.skips(f"{MAX_KINDS} of {len(kinds)} kinds of draw were sampled")
+            result.skips(f"{MAX_KINDS} of {len(kinds)} kinds of draw were sampled")
             by_op = sorted(kinds, key=lambda kind: kind.expression)
             kinds = {kind: kinds[kind] for kind in spread(by_op, MAX_KINDS)}
         try:
             if kinds:
-                _probe(trial, tally, kinds)
+                _probe(trial, result, kinds)
         except (Crash, ProgramError) as error:  # of a program that the user did not write
             for grad in trial.modes:
                 trial.run(Variant(grad), trial.reference.seed)  # unless the user's crashes too
-            tally.doubts(f"the draws could not be made on their own: {error}")
+            result.doubts(f"the draws could not be made on their own: {error}")
 
 
-def _probe(trial: Trial, tally: Tally, kinds: dict[Kind, list[RecordedKernel]]) -> None:
+def _probe(trial: Trial, result: PropertyResult, kinds: dict[DrawKind, list[RecordedKernel]]) -> None:
     device = next(iter(kinds.values()))[0].kernel.device
     seeds = [trial.reference.nth_seed(n) for n in range(3 * CALLS)]
     finer = None
@@ -80,24 +91,29 @@ def _probe(trial: Trial, tally: Tally, kinds: dict[Kind, list[RecordedKernel]]) 
             own = _collect(probe, grad, seeds[:CALLS])
             own_edges = _collect(probe, grad, edges) if edges else own
             for n, (kind, draws) in enumerate(kinds.items()):
-                judge = _Judge(kind, draws[0], expected[n])
-                faults = list(judge.out_of_range(own[n], expected[n]))
-                if edges and not faults and judge.count_out_of_range(own_edges[n]):
+                tests = _SampleTests(kind, draws[0], expected[n])
+                faults = list(tests.out_of_range(own[n], expected[n]))
+                if edges and not faults and tests.count_out_of_range(own_edges[n]):
                     control = _collect(probe, Grad.OFF, edges, eager=True)[n]
                     where = " when torch's generator gives its smallest or largest uniform (1 time in 2**24)"
                     faults = [
-                        (cause, text + where) for cause, text in judge.out_of_range(own_edges[n], control)
+                        (cause, text + where) for cause, text in tests.out_of_range(own_edges[n], control)
                     ]
                 if not faults and not identical(own[n], expected[n]):
                     further = further or _collect(probe, Grad.OFF, seeds[CALLS:], eager=True)
-                    faults = list(judge.unlike(own[n], further[n]))
+                    faults = list(tests.unlike(own[n], further[n]))
                     if faults and finer is not None and kind.dtype in _HALVES:
-                        faults = list(judge.unlike(own[n], finer[n].to(own[n].dtype)))
+                        faults = list(tests.unlike(own[n], finer[n].to(own[n].dtype)))
                 for cause, text in faults[:1]:
                     explanation = Explanation(cause, tuple(each.draw for each in draws))
-                    tally.fails(f"a draw does not keep its distribution ({grad.value})", explanation, [text])
+                    result.fails(
+                        f"a draw does not keep its distribution ({grad.value})",
+                        explanation,
+                        [text],
+                        key=explanation,
+                    )
                 few = own[n].numel() < ENOUGH
-                tally.holds(f"draw {draws[0].draw.index}: only {own[n].numel():,} values" if few else None)
+                result.holds(f"draw {draws[0].draw.index}: only {own[n].numel():,} values" if few else None)
         trial.uncompiled |= probe.uncompiled
 
 
@@ -128,8 +144,8 @@ def _edge_starts(kinds: int) -> list[Start]:
 
 
 @dataclass(frozen=True)
-class _Judge:
-    kind: Kind
+class _SampleTests:
+    kind: DrawKind
     recorded: RecordedKernel
     same_size: Tensor
 
@@ -149,32 +165,38 @@ class _Judge:
     def count_out_of_range(self, values: Tensor) -> int:
         return sum(int(mask.sum()) for mask in self._masks(values).values())
 
-    def out_of_range(self, own: Tensor, eagers: Tensor) -> Iterator[tuple[str, str]]:
+    def out_of_range(self, own: Tensor, eagers: Tensor) -> Iterator[tuple[Cause, str]]:
         """One such value is a fault, unless eager's own kernel gives them too."""
         for words, mask in self._masks(own).items():
             if mask.any() and not self._masks(eagers)[words].any():
                 example = _real(own)[mask][0].item()
-                yield "range", f"{int(mask.sum()):,} of {mask.numel():,} values {words}, such as {example:g}"
+                yield (
+                    Cause.RANGE,
+                    f"{int(mask.sum()):,} of {mask.numel():,} values {words}, such as {example:g}",
+                )
 
-    def unlike(self, own: Tensor, reference: Tensor) -> Iterator[tuple[str, str]]:
+    def unlike(self, own: Tensor, reference: Tensor) -> Iterator[tuple[Cause, str]]:
         if own.shape[1] != reference.shape[1]:
-            yield "miscompiled", f"it has {own.shape[1]:,} elements where eager's has {reference.shape[1]:,}"
+            yield (
+                Cause.MISCOMPILED,
+                f"it has {own.shape[1]:,} elements where eager's has {reference.shape[1]:,}",
+            )
             return
         mine, theirs = self._sample(own), self._sample(reference)
         if not len(mine) or not len(theirs):
             return
         as_many = self._sample(reference[: len(own)])
         if text := samples.coarseness(mine, as_many):
-            yield "resolution", text
+            yield Cause.RESOLUTION, text
         if text := samples.strays(mine, theirs):
-            yield "range", text
+            yield Cause.RANGE, text
         for columns in self._groups():
             if text := samples.shape_gap(self._sample(own[:, columns]), self._sample(reference[:, columns])):
-                yield "algorithm", text
+                yield Cause.ALGORITHM, text
         if text := samples.spike(mine, as_many):
-            yield "range", text
+            yield Cause.RANGE, text
         if text := samples.echo(mine, theirs):
-            yield "algorithm", text
+            yield Cause.ALGORITHM, text
 
     def _groups(self) -> list[slice | Tensor]:
         """All elements, then those with like parameters, where errors of opposite sign do not cancel."""
@@ -190,3 +212,6 @@ class _Judge:
 
 def _real(values: Tensor) -> Tensor:
     return (torch.view_as_real(values).flatten(1) if values.is_complex() else values).double()
+
+
+PROPERTY = Property("distribution", check, Topic.DISTRIBUTION, needs=(needs_draws, needs_probes))

@@ -5,19 +5,23 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from rngparity.explaining.accounts import Account, account_for
-from rngparity.explaining.schedules import schedulable
-from rngparity.numerics.distance import identical
-from rngparity.numerics.yardstick import Verdict, yardstick
-from rngparity.properties.contrast import NO_RANDOM_OUTPUT
-from rngparity.properties.dependence import agreement, eager_streams, is_the_programs_own
-from rngparity.properties.independence import UNESTABLISHED
-from rngparity.properties.tally import Tally
-from rngparity.reporting.findings import Explanation
+from rngparity.compare.dependence import agreement, eager_streams, is_the_programs_own
+from rngparity.compare.distance import identical
+from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.core.draws import Draw
+from rngparity.core.verdicts import Cause
+from rngparity.diagnosis.schedules import schedulable
+from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
+from rngparity.judging.property import (
+    Property,
+    needs_draws,
+    needs_random_output,
+)
+from rngparity.judging.result import PropertyResult, Topic
+from rngparity.report.findings import Explanation
 from rngparity.running.subject import Run
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
-from rngparity.tracing.draw import Draw
 from rngparity.tracing.kernels import state_bytes
 
 FEW_CALLS, MANY_CALLS = 4, 96
@@ -25,14 +29,11 @@ FEW_CALLS, MANY_CALLS = 4, 96
 _SIGMAS = 5.3  # a false alarm in about a million
 
 
-def check(trial: Trial, tally: Tally) -> None:
-    if not trial.reference.recording(trial.baseline.grad).random_values:
-        tally.skips(NO_RANDOM_OUTPUT)
-        return
+def check(trial: Trial, result: PropertyResult) -> None:
     for grad in trial.modes:
-        with tally.attempt():
-            if _outputs_are_fresh(trial, tally, Variant(grad)) and grad is not Grad.NO_GRAD:
-                _check_each_draw(trial, tally, Variant(grad))
+        with result.attempt():
+            if _outputs_are_fresh(trial, result, Variant(grad)) and grad is not Grad.NO_GRAD:
+                _check_each_draw(trial, result, Variant(grad))
 
 
 def _repeats(runs: Sequence[Run], name: str) -> list[bool]:
@@ -43,9 +44,9 @@ def _repeats(runs: Sequence[Run], name: str) -> list[bool]:
     ][1:]
 
 
-def _outputs_are_fresh(trial: Trial, tally: Tally, variant: Variant) -> bool:
+def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -> bool:
     reference, seed = trial.reference, trial.reference.seed
-    recording, stick = reference.recording(variant.grad), yardstick(reference, variant.grad)
+    recording, comparator = reference.recording(variant.grad), stream_comparator(reference, variant.grad)
 
     def both(count: int) -> tuple[list[Run], list[Run]]:
         return reference.in_a_row(variant.grad, seed, count), trial.in_a_row(variant, seed, count)
@@ -56,10 +57,10 @@ def _outputs_are_fresh(trial: Trial, tally: Tally, variant: Variant) -> bool:
         if _repeats(eager, name) == _repeats(own, name):
             continue
         if all(_repeats(eager, name)) and recording.reseeded:
-            comparison = stick.compare(own[0].values, own[-1].values, seed, [name])
+            comparison = comparator.compare(own[0].values, own[-1].values, seed, [name])
             if comparison.verdict is Verdict.DIFFERENT:
                 headline = f"successive calls get new numbers where eager's repeat ({variant})"
-                tally.fails(headline, Explanation("redrawn", involved), comparison.details)
+                result.fails(headline, Explanation(Cause.REDRAWN, involved), comparison.details)
                 return False
             continue
         expected, observed = (sum(_repeats(runs, name)) for runs in both(MANY_CALLS))
@@ -67,52 +68,54 @@ def _outputs_are_fresh(trial: Trial, tally: Tally, variant: Variant) -> bool:
             details = [
                 f"{name} repeats in {observed} of {MANY_CALLS - 1} later calls, and in eager in {expected}"
             ]
-            tally.fails(
-                f"successive calls repeat their numbers ({variant})", Explanation("frozen", involved), details
+            result.fails(
+                f"successive calls repeat their numbers ({variant})",
+                Explanation(Cause.FROZEN, involved),
+                details,
             )
             return False
         if observed > expected + 2 and (expected == 0 or observed == MANY_CALLS - 1):
-            tally.doubts(
+            result.doubts(
                 f"{name} repeats in {observed} of {MANY_CALLS - 1} calls, which chance could explain"
             )
     if eager[1].moved("python") and not own[1].moved("python") and "python" not in recording.reseeded:
         draws = tuple(draw for draw in recording.draws if draw.generator == "python")
         details = ["Python's generator does not move in the second call"]
-        tally.fails(
-            f"successive calls repeat their numbers ({variant})", Explanation("frozen", draws), details
+        result.fails(
+            f"successive calls repeat their numbers ({variant})", Explanation(Cause.FROZEN, draws), details
         )
         return False
-    tally.holds()
+    result.holds()
     return True
 
 
-def _check_each_draw(trial: Trial, tally: Tally, variant: Variant) -> None:
+def _check_each_draw(trial: Trial, result: PropertyResult, variant: Variant) -> None:
     """New outputs do not show that every draw behind them is new."""
     reference, seed = trial.reference, trial.reference.seed
     recording = reference.recording(variant.grad)
     if not recording.live().intersection(schedulable(recording)):
         return
-    account = account_for(trial, variant)
-    if account is None and len(recording.draws) == 1:
+    hypothesis = recover_streams(trial, variant)
+    if hypothesis is None and len(recording.draws) == 1:
         return  # the outputs have shown it
-    if account is None or account.streams(seed, 1) is None:
-        tally.doubts(f"{variant}: the outputs are new, but {UNESTABLISHED}")
-    elif not _moves_on(account):
-        _test_statistically(trial, tally, account)
+    if hypothesis is None or hypothesis.streams(seed, 1) is None:
+        result.doubts(f"{variant}: the outputs are new, but {UNESTABLISHED}")
+    elif not _moves_on(hypothesis):
+        _test_statistically(trial, result, hypothesis)
 
 
-def _moves_on(account: Account) -> bool:
+def _moves_on(hypothesis: StreamHypothesis) -> bool:
     """Whether the second call is known to start beyond all that the first took from the generator."""
-    reference, seed = account.trial.reference, account.trial.reference.seed
-    first, recording = account.observed(seed), account.recording(seed)
-    if account.is_eagers and first.after == reference.run(account.variant.grad, seed).after:
+    reference, seed = hypothesis.trial.reference, hypothesis.trial.reference.seed
+    first, recording = hypothesis.observed(seed), hypothesis.recording(seed)
+    if hypothesis.is_eagers and first.after == reference.run(hypothesis.variant.grad, seed).after:
         return True
-    if account.schedule is None:
+    if hypothesis.schedule is None:
         return False
     with reference.subject.starting(first.start):
-        _, used = account.schedule.draw(recording)
-    with reference.subject.starting(account.observed(seed, 1).start):
-        generators = [recording.kernels[index].kernel.generator for index, _ in account.schedule.slots]
+        _, used = hypothesis.schedule.draw(recording)
+    with reference.subject.starting(hypothesis.observed(seed, 1).start):
+        generators = [recording.kernels[index].kernel.generator for index, _ in hypothesis.schedule.slots]
         return used.isdisjoint(map(state_bytes, generators))
 
 
@@ -130,18 +133,18 @@ def _of_two_calls(
     return at
 
 
-def _test_statistically(trial: Trial, tally: Tally, account: Account) -> None:
-    reference, grad = trial.reference, account.variant.grad
-    own = agreement(reference, _of_two_calls(account.streams))
+def _test_statistically(trial: Trial, result: PropertyResult, hypothesis: StreamHypothesis) -> None:
+    reference, grad = trial.reference, hypothesis.variant.grad
+    own = agreement(reference, _of_two_calls(hypothesis.streams))
     if own is None:
-        tally.doubts(f"{grad.value}: the outputs are new, but {UNESTABLISHED}")
+        result.doubts(f"{grad.value}: the outputs are new, but {UNESTABLISHED}")
         return
     pairs = [(a, b) for a, b in own.dependent_pairs() if a[0] != b[0]]
     constant = [key for key in own.keys if not own.changes(key)]
     if not pairs and not constant:
         return
     eagers = agreement(reference, _of_two_calls(lambda seed, nth: eager_streams(reference, grad, seed, nth)))
-    draws: list[Draw] = account.recording(reference.seed).draws
+    draws: list[Draw] = hypothesis.recording(reference.seed).draws
     stale = {
         b[1]: f"related to draw {a[1]} of the call before (agreement {own.share(a, b):+.2f})"
         for a, b in pairs
@@ -150,5 +153,8 @@ def _test_statistically(trial: Trial, tally: Tally, account: Account) -> None:
     stale |= {key[1]: "the same for every seed" for key in constant if eagers and eagers.is_telling(key)}
     if stale:
         fates = tuple((fate,) for fate in stale.values())
-        explanation = Explanation("frozen", tuple(draws[index] for index in stale), fates)
-        tally.fails(f"a draw reuses numbers in successive calls ({account.variant})", explanation)
+        explanation = Explanation(Cause.FROZEN, tuple(draws[index] for index in stale), fates)
+        result.fails(f"a draw reuses numbers in successive calls ({hypothesis.variant})", explanation)
+
+
+PROPERTY = Property("fresh", check, Topic.STREAMS, needs=(needs_draws, needs_random_output))

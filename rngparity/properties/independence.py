@@ -2,52 +2,57 @@
 
 from functools import partial
 
-from rngparity.explaining.accounts import Account, account_for
-from rngparity.explaining.schedules import schedulable
-from rngparity.properties.dependence import agreement, eager_streams, is_the_programs_own
-from rngparity.properties.tally import Tally
-from rngparity.reporting.findings import Explanation, Got
+from rngparity.compare.dependence import agreement, eager_streams, is_the_programs_own
+from rngparity.core.verdicts import Cause
+from rngparity.diagnosis.schedules import schedulable
+from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
+from rngparity.judging.property import (
+    Property,
+    needs_draws,
+)
+from rngparity.judging.result import PropertyResult, Topic
+from rngparity.report.findings import Explanation, ReceivedStream
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 
-UNESTABLISHED = "the streams that the draws got could not be established"
 
-
-def check(trial: Trial, tally: Tally) -> None:
+def needs_two_draws(trial: Trial) -> str | None:
     recording = trial.reference.recording(trial.baseline.grad)
-    if len(recording.live().intersection(schedulable(recording))) < 2:
-        tally.skips("fewer than two of torch's draws reach an output")
-        return
+    live = recording.live().intersection(schedulable(recording))
+    return None if len(live) >= 2 else "fewer than two of torch's draws reach an output"
+
+
+def check(trial: Trial, result: PropertyResult) -> None:
     for grad in trial.modes:
-        with tally.attempt():
-            account = _account(trial, grad)
-            if account is None:
-                tally.doubts(f"{grad.value}: {UNESTABLISHED}")
-            elif account.exposed is not None:
-                _test_statistically(trial, tally, account)
-            elif account.schedule is None or not account.schedule.merged:
-                tally.holds()  # each draw has a stretch of the generator to itself
+        with result.attempt():
+            hypothesis = _recovered(trial, grad)
+            if hypothesis is None:
+                result.doubts(f"{grad.value}: {UNESTABLISHED}")
+            elif hypothesis.exposed is not None:
+                _test_statistically(trial, result, hypothesis)
+            elif hypothesis.schedule is None or not hypothesis.schedule.merged:
+                result.holds()  # each draw has a stretch of the generator to itself
             else:
-                for copy, original in account.schedule.merged:
-                    _report(tally, account, "merged", original, copy, "got the same numbers")
+                for copy, original in hypothesis.schedule.merged:
+                    _report(result, hypothesis, Cause.MERGED, original, copy, "got the same numbers")
 
 
-def _account(trial: Trial, grad: Grad) -> Account | None:
+def _recovered(trial: Trial, grad: Grad) -> StreamHypothesis | None:
     if grad is Grad.NO_GRAD and grad is not trial.baseline.grad:
         # Usually the same program as the baseline's, whose exposure is compiled already.
-        base = account_for(trial, trial.baseline)
+        base = recover_streams(trial, trial.baseline)
         if base and base.exposed:
-            borrowed = Account(trial, Variant(grad), exposed=base.exposed)
+            borrowed = StreamHypothesis(trial, Variant(grad), exposed=base.exposed)
             if borrowed.holds():
                 return borrowed
-    return account_for(trial, Variant(grad))
+    return recover_streams(trial, Variant(grad))
 
 
-def _test_statistically(trial: Trial, tally: Tally, account: Account) -> None:
-    reference, grad = trial.reference, account.variant.grad
-    own = agreement(reference, account.streams)
+def _test_statistically(trial: Trial, result: PropertyResult, hypothesis: StreamHypothesis) -> None:
+    reference, grad = trial.reference, hypothesis.variant.grad
+    own = agreement(reference, hypothesis.streams)
     if own is None:
-        tally.doubts(f"{grad.value}: {UNESTABLISHED}")
+        result.doubts(f"{grad.value}: {UNESTABLISHED}")
         return
     pairs, unsure = own.dependent_pairs(), [draw for draw in own.keys if not own.is_telling(draw)]
     eagers = agreement(reference, partial(eager_streams, reference, grad)) if pairs or unsure else None
@@ -55,16 +60,22 @@ def _test_statistically(trial: Trial, tally: Tally, account: Account) -> None:
         if not is_the_programs_own(own, eagers, a, b):
             merged = own.share(a, b) > 0.99
             what = "got the same numbers" if merged else f"are correlated (agreement {own.share(a, b):+.2f})"
-            _report(tally, account, "merged" if merged else "unknown", a, b, what)
+            _report(result, hypothesis, Cause.MERGED if merged else Cause.UNKNOWN, a, b, what)
     for draw in unsure:
-        if eagers is not None and eagers.changes(draw) and not account.recording(reference.seed).reseeded:
-            tally.doubts(f"draw {draw} changed too seldom between seeds for a test")
-    tally.holds()
+        if eagers is not None and eagers.changes(draw) and not hypothesis.recording(reference.seed).reseeded:
+            result.doubts(f"draw {draw} changed too seldom between seeds for a test")
+    result.holds()
 
 
-def _report(tally: Tally, account: Account, cause: str, a: int, b: int, what: str) -> None:
-    draws = account.recording(account.trial.reference.seed).draws
-    headline = f"two draws are not independent ({account.variant})"
-    streams = (a, a) if cause == "merged" else (a, f"{b}, related to {a}")
-    fates = tuple((Got(str(account.variant), f"stream {stream}"),) for stream in streams)
-    tally.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
+def _report(
+    result: PropertyResult, hypothesis: StreamHypothesis, cause: Cause, a: int, b: int, what: str
+) -> None:
+    draws = hypothesis.recording(hypothesis.trial.reference.seed).draws
+    headline = f"two draws are not independent ({hypothesis.variant})"
+    first = ReceivedStream.numbered(str(hypothesis.variant), a)
+    second = first if cause is Cause.MERGED else ReceivedStream.numbered(first.side, b, f", related to {a}")
+    fates = ((first,), (second,))
+    result.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
+
+
+PROPERTY = Property("independence", check, Topic.STREAMS, needs=(needs_draws, needs_two_draws))

@@ -4,144 +4,159 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from rngparity.explaining.accounts import has_eagers_outputs
-from rngparity.explaining.locating import locate
-from rngparity.numerics.audit import OCCASIONS, Audit, audit
-from rngparity.numerics.footprints import Mismatch
-from rngparity.numerics.sides import Occasion
-from rngparity.numerics.specimens import WRONG
-from rngparity.properties.backward import ignores_generators, nothing_to_check
-from rngparity.properties.tally import Tally
-from rngparity.reporting.accuracy import Accuracy, share
-from rngparity.reporting.findings import Explanation
-from rngparity.reporting.wording import count
+from rngparity.compare.metadata import Discrepancy, Mismatch
+from rngparity.compare.reference_runs import CallSpec
+from rngparity.core.verdicts import Cause
+from rngparity.core.wording import count
+from rngparity.diagnosis.localize import locate
+from rngparity.diagnosis.stream_recovery import has_eagers_outputs
+from rngparity.diagnosis.value_check import CALLS, ValueCheck, check_values
+from rngparity.judging.eager_failures import check_raises_too
+from rngparity.judging.gradients import ignores_generators, no_gradient
+from rngparity.judging.property import (
+    Property,
+    needs_compiler,
+)
+from rngparity.judging.result import PropertyResult, Topic
+from rngparity.report.accuracy import Accuracy, share
+from rngparity.report.findings import Explanation
 from rngparity.running.subject import gradient_name
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 
-FURTHER_OCCASIONS = 2
+FURTHER_CALLS = 2
 """For each further grad mode, and each further call of an `args` function."""
 MAX_DETAILS = 3
-_OF_FORWARD = ("replay", "fresh", "requires_grad", "outputs", "segmentation", "eager", "independence")
+_OF_FORWARD = (Topic.STREAMS, Topic.EAGERS_STREAMS)
 _COARSE = 0.005
 """A pass that could have missed an error of this share says how to look closer."""
 
 
-def check(trial: Trial, tally: Tally) -> None:
-    if trial.executor.traits.family == "eager":
-        tally.skips("it is the reference")
-        return
+def check(trial: Trial, result: PropertyResult) -> None:
     measured = False
-    for first in _first_occasions(trial, tally):
-        with tally.attempt():
-            found = audit(trial, first, FURTHER_OCCASIONS if measured else OCCASIONS, measure=not measured)
-            if _backward_redraws(trial, tally, found):
-                found = audit(trial, replace(first, backward=False), measure=not measured)
-            _enter(trial, tally, found)
+    for first in _first_calls(trial, result):
+        with result.attempt():
+            found = check_values(trial, first, FURTHER_CALLS if measured else CALLS, measure=not measured)
+            if _backward_redraws(trial, result, found):
+                found = check_values(trial, replace(first, backward=False), measure=not measured)
+            _enter(trial, result, found)
             measured = True
-        if tally.has_found(WRONG):
+        if result.has_found(Discrepancy.WRONG):
             break
 
 
-def _first_occasions(trial: Trial, tally: Tally) -> Iterator[Occasion]:
+def _first_calls(trial: Trial, result: PropertyResult) -> Iterator[CallSpec]:
     """With grad first, as it shows the most."""
     reference = trial.reference
     backward = Grad.ON in trial.modes and bool(reference.subject.differentiable(0))
-    modes = [Grad.ON] * backward + [reference.base]
-    reason = reference.remember(nothing_to_check, lambda: nothing_to_check(trial)) if backward else None
-    if reason not in (None, "no output requires grad"):  # then the executor must give no gradient either
-        tally.skips(f"no gradients: {reason}")
+    modes = [Grad.ON, reference.base] if backward else [reference.base]
+    if backward and (absent := no_gradient(reference)) and not absent.is_certain:
+        result.skips(f"no gradients: {absent.reason}")
         backward = False
     # `no_grad` is not worth a compile, for the variant or for its streams.
-    with tally.attempt():
+    with result.attempt():
         no_grad = Variant(Grad.NO_GRAD)
         if Grad.NO_GRAD in trial.modes and no_grad in trial.compiles and has_eagers_outputs(trial, no_grad):
             modes.append(Grad.NO_GRAD)
     for grad in dict.fromkeys(modes):
         for call in range(len(reference.subject.inputs)):
-            yield Occasion(grad, call, reference.seed, backward=backward and grad is Grad.ON)
+            yield CallSpec(grad, call, reference.seed, backward=backward and grad is Grad.ON)
 
 
-def _backward_redraws(trial: Trial, tally: Tally, found: Audit) -> bool:
-    """That is a fault of streams. It is reported once: by `backward` if that was asked for, or else here."""
+def _gradient_names(trial: Trial, spec: CallSpec) -> set[str]:
+    return set(map(gradient_name, trial.reference.subject.differentiable(spec.call)))
+
+
+def _backward_redraws(trial: Trial, result: PropertyResult, found: ValueCheck) -> bool:
+    """That is a fault of streams. It is reported here only if no other property has reported it."""
     names = [*(each.name for each in found.mismatches), *found.unexplained]
-    if not any(name.startswith(gradient_name("")) for name in names):
+    if _gradient_names(trial, found.spec).isdisjoint(names):
         return False
-    if any(each.property == "backward" and each.cause == "redrawn" for each in tally.earlier):
-        tally.defers("the gradients cannot be judged, as backward draws new numbers; see `backward`")
-        return True
-    has_draws = bool(trial.reference.recording(Grad.ON, found.occasion.call).draws)
-    return has_draws and not ignores_generators(trial, tally, found.occasion.seed)
+    for topic, finding in result.earlier:
+        if topic is Topic.RECOMPUTATION and finding.cause is Cause.REDRAWN:
+            result.defers(
+                f"the gradients cannot be judged, as backward draws new numbers; see `{finding.property}`"
+            )
+            return True
+    has_draws = bool(trial.reference.recording(Grad.ON, found.spec.call).draws)
+    return has_draws and not ignores_generators(trial, result, found.spec.seed)
 
 
-def _enter(trial: Trial, tally: Tally, found: Audit) -> None:
-    recording = trial.reference.recording(found.occasion.grad, found.occasion.call)
-    in_the_way = [each.property for each in tally.earlier if each.cause != "miscompiled"]
-    in_the_way = [name for name in in_the_way if name in _OF_FORWARD or recording.from_backward]
+def _enter(trial: Trial, result: PropertyResult, found: ValueCheck) -> None:
+    recording = trial.reference.recording(found.spec.grad, found.spec.call)
+    in_the_way: dict[Topic, str] = {}  # the faults in streams that these values depend on
+    for topic, finding in result.earlier:
+        if finding.cause is not Cause.MISCOMPILED and (topic in _OF_FORWARD or recording.from_backward):
+            in_the_way.setdefault(topic, finding.property)
     doubtful = set()
-    if "eager" in in_the_way and len(recording.draws) > len(recording.kernels):
+    if Topic.EAGERS_STREAMS in in_the_way and len(recording.draws) > len(recording.kernels):
         # Python's and NumPy's numbers are not replayed, and are known not to be eager's.
         doubtful = {each.name for each in found.mismatches if each.is_numeric}
-    elif "backward" in in_the_way:  # a training step, whose gradients are among its values
+    elif Topic.RECOMPUTATION in in_the_way:  # a training step, whose gradients are among its values
         doubtful = {each.name for each in found.mismatches}.intersection(recording.from_backward)
     mismatches = [each for each in found.mismatches if each.name not in doubtful]
     unexplained = [*found.unexplained, *doubtful]
     if not doubtful:
-        tally.measures(found.accuracies, replacing=bool(mismatches) and not tally.has_failed)
+        result.measures(found.accuracies, replacing=bool(mismatches) and not result.has_failed)
 
-    by_headline = defaultdict(list)
+    by_kind = defaultdict(list)
     for mismatch in mismatches:
-        by_headline[mismatch.headline].append(mismatch)
-    for headline, alike in by_headline.items():
-        if not tally.has_found(headline):
-            details = list(_details(trial, found.occasion, alike))
-            tally.fails(headline, Explanation("miscompiled"), details, found.occasion.seed, apart=True)
+        by_kind[mismatch.kind].append(mismatch)
+    for kind, alike in by_kind.items():
+        if not result.has_found(kind):
+            details = list(_details(trial, found.spec, alike))
+            result.fails(kind.value, Explanation(Cause.MISCOMPILED), details, found.spec.seed, key=kind)
 
     if found.no_reference is not None:
-        tally.doubts(f"no float64 reference can be built: {found.no_reference}")
+        result.doubts(f"no float64 reference can be built: {found.no_reference}")
     elif unexplained and in_the_way:
-        tally.defers(f"eager cannot be given the same streams; see `{in_the_way[0]}`")
+        result.defers(f"eager cannot be given the same streams; see `{next(iter(in_the_way.values()))}`")
     elif unexplained:
-        tally.doubts(
+        result.doubts(
             f"{unexplained[0]} differs from eager's, and the executor's streams could not be established: "
             "other numbers could do that, and so could a miscompile"
         )
     elif not mismatches and not found.compared:
-        tally.skips("the function returns nothing, and writes to nothing")
+        result.skips("the function returns nothing, and writes to nothing")
     elif not mismatches:
-        tally.holds(_summary(found.accuracies) if found.accuracies else None)
+        result.holds(_summary(found.accuracies) if found.accuracies else None)
 
 
-def _details(trial: Trial, occasion: Occasion, alike: Sequence[Mismatch]) -> Iterator[str]:
+def _details(trial: Trial, spec: CallSpec, alike: Sequence[Mismatch]) -> Iterator[str]:
     yield from (each.detail for each in alike[:MAX_DETAILS])
     if len(alike) > MAX_DETAILS:
         yield f"and {len(alike) - MAX_DETAILS} more"
-    circumstances = [occasion.grad.value]
-    circumstances += [f"with the inputs of call {occasion.call}"] * (occasion.call > 0)
-    circumstances += [f"on variation {occasion.variation} of the inputs"] * (occasion.variation > 0)
+    circumstances = [spec.grad.value]
+    if spec.call:
+        circumstances.append(f"with the inputs of call {spec.call}")
+    if spec.variation:
+        circumstances.append(f"on variation {spec.variation} of the inputs")
     yield f"seen {', '.join(circumstances)}"
     if names := [each.name for each in alike if each.is_numeric]:
-        forward = not all(name.startswith(gradient_name("")) for name in names)
-        where = replace(occasion, backward=not forward)
-        yield from trial.remember((locate, forward), lambda: locate(trial, where))
+        forward = not _gradient_names(trial, spec).issuperset(names)
+        where = replace(spec, backward=not forward)
+        yield from trial.memo((locate, forward), lambda: locate(trial, where))
 
 
 def _summary(rows: Sequence[Accuracy]) -> str:
     rounded = sum(row.grade == "rounding" for row in rows)
-    parts = [f"{count(len(rows) - rounded, 'tensor')} identical to eager's"] * (rounded < len(rows))
-    parts += [f"{count(rounded, 'tensor')} apart by rounding only"] * bool(rounded)
-    summary = ", ".join(parts)
+    counts = {"identical to eager's": len(rows) - rounded, "apart by rounding only": rounded}
+    summary = ", ".join(f"{count(number, 'tensor')} {words}" for words, number in counts.items() if number)
     sized = [row for row in rows if row.size]
-    if sized:
-        weakest = max(sized, key=lambda row: row.relative(row.detectable))
-        limit = weakest.relative(weakest.detectable)
-        summary += (
-            f"; the smallest detectable error is {share(limit)} or less"
-            if limit
-            else "; any error would show"
-        )
-        summary += f" ({weakest.name})" * (len(sized) > 1 and limit > 0)
-        summary += "; widen=torch.float32 or float64 makes the same check in a finer dtype" * (
-            limit > _COARSE
-        )
+    if not sized:
+        return summary
+    weakest = max(sized, key=lambda row: row.relative(row.detectable))
+    limit = weakest.relative(weakest.detectable)
+    if not limit:
+        return f"{summary}; any error would show"
+    summary += f"; the smallest detectable error is {share(limit)} or less"
+    if len(sized) > 1:
+        summary += f" ({weakest.name})"
+    if limit > _COARSE:
+        summary += "; widen=torch.float32 or float64 makes the same check in a finer dtype"
     return summary
+
+
+PROPERTY = Property(
+    "values", check, Topic.ARITHMETIC, needs=(needs_compiler,), if_eager_fails=check_raises_too
+)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from rngparity.errors import ProgramError, UsageError
+from rngparity.core.errors import ProgramError, UsageError
+from rngparity.core.trees import map_tensors
 from rngparity.generators import guard
-from rngparity.tracing.flow import memory_of
+from rngparity.tracing.flow import is_dense, memory_of
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,9 +26,8 @@ def inputs_by_call(args: Any, kwargs: Any, calls: int = VARYING_CALLS) -> list[I
     inputs = []
     for call in range(calls):
         try:
-            with guard(
-                call
-            ):  # random inputs must neither vary between checks nor use up the caller's numbers
+            # Random inputs must neither vary between checks nor use up the caller's numbers.
+            with guard(call):
                 made = args(call)
         except Exception as error:
             raise ProgramError(
@@ -58,22 +57,18 @@ def copy_tensors(tree: Any, finish: Callable[[Tensor, Tensor], Tensor] = lambda 
     `finish(original, copy)` may adjust each copy.
     """
     storages: dict[int, Any] = {}
-    copies: dict[int, Tensor] = {}
 
     def duplicate(tensor: Tensor) -> Tensor:
-        ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        if not ordinary or tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+        if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             return tensor.detach().clone()
         if memory_of(tensor) not in storages:
             storages[memory_of(tensor)] = tensor.untyped_storage().clone()
-        storage = storages[memory_of(tensor)]
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return empty.set_(storages[memory_of(tensor)], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = made = finish(tensor, duplicate(tensor))
-            vars(made).update(vars(tensor))  # such as the marks of `mark_dynamic`
-        return copies[id(tensor)]
+        made = finish(tensor, duplicate(tensor))
+        vars(made).update(vars(tensor))  # such as the marks of `mark_dynamic`
+        return made
 
-    return tree_map_only(Tensor, copy, tree)
+    return map_tensors(copy, tree)

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch._dynamo import pgo, trace_rules
 
-from rngparity.tracing.calls import is_harness, is_standard_library
+from rngparity.core.blame import is_harness
+from rngparity.tracing.calls import is_standard_library
 
 
 def functions_running(codes: Collection[CodeType], entry: object) -> list[FunctionType]:

@@ -1,26 +1,41 @@
 """The program in eager PyTorch: what it draws, what it touches, and what it gives for any streams."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from rngparity.errors import ProgramError
-from rngparity.reporting.wording import describe
-from rngparity.running.evidence import Evidence
+from rngparity.core.blame import Raised, own_code, under_test
+from rngparity.core.errors import HarnessError, ProgramError
+from rngparity.core.evidence import Evidence
+from rngparity.core.trees import Path, output_paths, outputs_of, tensors_of
+from rngparity.core.wording import describe
 from rngparity.running.inputs import Inputs
 from rngparity.running.isolation import functions_running
-from rngparity.running.leaves import Path, output_paths, outputs_of
-from rngparity.running.memory import Memory
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
 from rngparity.running.variants import Grad
-from rngparity.tracing.kernels import tensors_in
 from rngparity.tracing.recording import Recorder, Recording
-from rngparity.tracing.replay import Replay, Source
+from rngparity.tracing.replay import Replay, StreamSource
+
+T = TypeVar("T")
+
+
+class Memo:
+    """Shares a costly result between the properties that need it."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    def __call__(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._results:
+            self._results[key] = compute()
+        result: T = self._results[key]
+        return result
+
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -29,7 +44,7 @@ _ELEMENTS_TO_COMPARE, _FEWEST_SEEDS, _MOST_SEEDS = 128, 3, 48
 
 
 class Reference:
-    """Made by `reference_for`.
+    """The runs of a program in eager, made by `reference_for`. A run raises `Raised` if the program does.
 
     Attributes:
         modes: The grad modes in which eager can run the program; `refusals` has the others.
@@ -42,8 +57,8 @@ class Reference:
         self.paths: dict[str, Path] = {}
         self.modes: list[Grad] = []
         self.refusals: dict[Grad, str] = {}
-        self.failure: Exception | None = None
-        self.remember = Memory()
+        self.failure: BaseException | None = None
+        self.memo = Memo()
         self._codes: set[CodeType] = set()
         self._recordings: dict[tuple[Grad, int, int], Recording] = {}
         self._runs: dict[tuple[Grad, int, int], list[Run]] = {}
@@ -95,7 +110,7 @@ class Reference:
         start: Start,
         conditions: Conditions,
         recording: Recording,
-        sources: Mapping[int, Source],
+        sources: Mapping[int, StreamSource],
         fill: float = 1.0,
     ) -> tuple[Run, Replay]:
         replay = Replay(recording, sources, fill)
@@ -106,20 +121,20 @@ class Reference:
     def _invoke(self, forward: Context = nullcontext) -> Invoke:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
             with torch.compiler.set_stance("force_eager"), forward():  # the program may compile its parts
-                result = self.subject.fn(*args, **kwargs)
+                result = under_test(self.subject.fn, *args, **kwargs)
             self.paths = self.paths or output_paths(result)
             return outputs_of(result), Evidence()
 
         return invoke
 
     def _record(self, grad: Grad, call: int, seed: int) -> Recording:
-        surroundings = self.subject.surroundings
-        recorder = Recorder(self.subject.fn, surroundings.generators, surroundings.notice)
+        captured = self.subject.captured
+        recorder = Recorder(self.subject.fn, captured.generators, captured.notice)
 
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
-            recorder.flow.adopt(tensors_in((args, kwargs)))
+            recorder.flow.adopt(tensors_of((args, kwargs)))
             outputs, evidence = self._invoke(recorder.running)(args, kwargs)
-            recorder.finish(outputs | self.subject.side_effects((args, kwargs)))
+            recorder.finish(outputs, self.subject.side_effects((args, kwargs)))
             return outputs, evidence
 
         try:
@@ -131,16 +146,16 @@ class Reference:
 
     def _discover(self, first_mode_only: bool) -> None:
         """Find the grad modes that work, and all that the program touches, before any executor runs."""
-        errors: dict[Grad, Exception] = {}
+        errors: dict[Grad, BaseException] = {}
         for grad in Grad:
             for all_inputs_grad in (True, False) if grad is Grad.ON else (self.subject.all_inputs_grad,):
                 self.subject.all_inputs_grad = all_inputs_grad
                 try:
                     self._explore(grad)
-                except ProgramError:
-                    raise
-                except Exception as error:
-                    errors[grad] = error
+                except Raised as raised:
+                    if isinstance(raised.error, ProgramError):
+                        raise raised.error from None
+                    errors[grad] = raised.error
                 else:
                     self.modes.append(grad)
                     break
@@ -153,25 +168,40 @@ class Reference:
 
     def _explore(self, grad: Grad) -> None:
         for call in range(len(self.subject.inputs)):
-            known = None
             # A first run meets parameters and generators before they can be set up for it.
             for _ in range(2):
-                if known != (known := self._extent()):
-                    self._recordings[grad, call, self.seed] = self._record(grad, call, self.seed)
-                    self._note_writes(grad, call)
+                known = self._extent()
+                self._recordings[grad, call, self.seed] = self._record_or_blame(grad, call)
+                self._note_writes(grad, call)
+                if self._extent() == known:
+                    break
+
+    def _record_or_blame(self, grad: Grad, call: int) -> Recording:
+        """Only what the program raises when nothing watches it counts as its own failure."""
+        try:
+            return self._record(grad, call, self.seed)
+        except Raised as raised:
+            if isinstance(raised.error, ProgramError):
+                raise
+        self.run_under(self.seed, Conditions(grad, call))
+        try:
+            return self._record(grad, call, self.seed)
+        except Raised as raised:
+            raise HarnessError.of(raised.error) from raised.error
 
     def _extent(self) -> tuple[int, ...]:
-        subject, surroundings = self.subject, self.subject.surroundings
+        """How much is known of what the program touches."""
+        subject, captured = self.subject, self.subject.captured
         parts = (
             subject.written_inputs,
             subject.written_tensors,
             subject.written_grads,
-            surroundings.generators,
+            captured.generators,
         )
         return (*map(len, parts), len(subject.differentiable(0)))
 
     def _note_writes(self, grad: Grad, call: int) -> None:
-        subject, surroundings = self.subject, self.subject.surroundings
+        subject, captured = self.subject, self.subject.captured
 
         @contextmanager
         def noting(inputs: dict[str, torch.Tensor]) -> Iterator[None]:
@@ -184,11 +214,11 @@ class Reference:
 
         with subject.starting(self.seed):
             subject.observe(invoke, Conditions(grad, call))
-        subject.written_tensors |= {surroundings.name(saved): saved for saved in surroundings.written()}
-        for saved in surroundings.tensors.values():
+        subject.written_tensors |= {captured.name(saved): saved for saved in captured.written()}
+        for saved in captured.tensors.values():
             now = saved.tensor.grad if saved.tensor.is_leaf else None
             if now is not None and (saved.grad is None or not torch.equal(now, saved.grad)):
-                subject.written_grads[surroundings.name(saved)] = saved
+                subject.written_grads[captured.name(saved)] = saved
 
 
 @contextmanager
@@ -204,11 +234,15 @@ def reference_for(
     """Whatever is run in the block, the caller's state is afterwards what it was."""
     subject = Subject(fn, inputs, default_device)
     with subject.preserved():
-        reference = Reference(subject, seed, first_mode_only)
+        with own_code():
+            reference = Reference(subject, seed, first_mode_only)
         if reference.failure is not None and not may_fail:
             raise failure_in_eager(reference.failure) from reference.failure
-        yield reference
+        try:
+            yield reference
+        except Raised as raised:  # it ran when it was recorded, but not every time
+            raise failure_in_eager(raised.error) from raised.error
 
 
-def failure_in_eager(cause: Exception) -> ProgramError:
+def failure_in_eager(cause: BaseException) -> ProgramError:
     return ProgramError(f"the function fails in eager PyTorch: {describe(cause)}")

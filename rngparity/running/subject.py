@@ -6,16 +6,26 @@ from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.cuda_generators import default_generators
-from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
-from rngparity.portable import thunder_symbol_made_portable
-from rngparity.running.evidence import Evidence
+from rngparity.core.blame import under_test
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Evidence
+from rngparity.core.portable import thunder_symbol_made_portable
+from rngparity.core.trees import name_of_path, walk
+from rngparity.generators.cuda import default_generators
+from rngparity.generators.guarding import (
+    NUMPY_GLOBAL,
+    PYTHON_GLOBAL,
+    fingerprints,
+    guard,
+    set_state,
+    state_of,
+)
+from rngparity.running.captured_state import CapturedState, SavedTensor
 from rngparity.running.inputs import Inputs, copy_tensors
-from rngparity.running.leaves import frozen, name_of_path, walk
-from rngparity.running.surroundings import SavedTensor, Surroundings
 from rngparity.running.variants import Grad
 
 Values = dict[str, Tensor]
@@ -32,10 +42,12 @@ class Run:
 
     Attributes:
         values: The outputs, and the tensors that the program writes to.
+        returned: The names of the outputs.
         before, after: The generators' fingerprints.
     """
 
     values: Values
+    returned: tuple[str, ...]
     gradients: Values
     start: States
     before: dict[str, bytes]
@@ -43,7 +55,7 @@ class Run:
     evidence: Evidence
 
     def moved(self, generator: str) -> bool:
-        """ "private" stands for any of the program's own generators."""
+        """Whether the call moved a generator. The name "private" stands for any of the program's own."""
         names = [name for name in self.before if generator in (name, name.split()[0])]
         return any(self.before[name] != self.after.get(name) for name in names)
 
@@ -70,6 +82,17 @@ class Conditions:
     around: Callable[[Invoke, dict[str, Tensor]], Invoke] | None = None
 
 
+def frozen(value: Any) -> Tensor:
+    """An output as a dense CPU tensor that nothing else can write to."""
+    if isinstance(value, Tensor):
+        dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()
+        return dense.detach().to("cpu", copy=True)
+    array = np.array(value)
+    if array.dtype.kind in "biufc":
+        return torch.from_numpy(array)
+    return torch.tensor(list(repr(value).encode()))
+
+
 def is_differentiable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -81,14 +104,16 @@ def cotangent(name: str, like: Tensor) -> Tensor:
 
 
 class Subject:
-    """Attributes:
-    written_inputs, written_tensors, written_grads: What the program writes to; these count as outputs.
-    all_inputs_grad: Under `Grad.ON` every float input requires grad, not only those that already did.
+    """The program under test, with its inputs and the state that it captures.
+
+    Attributes:
+        written_inputs, written_tensors, written_grads: What the program writes to; these count as outputs.
+        all_inputs_grad: Under `Grad.ON` every float input requires grad, not only those that already did.
     """
 
     def __init__(self, fn: Callable[..., Any], inputs: Sequence[Inputs], default_device: str | None) -> None:
         self.fn, self.inputs, self.default_device = fn, inputs, default_device
-        self.surroundings = Surroundings()
+        self.captured = CapturedState()
         self.written_inputs: set[str] = set()
         self.written_tensors: dict[str, SavedTensor] = {}
         self.written_grads: dict[str, SavedTensor] = {}
@@ -98,7 +123,7 @@ class Subject:
     def is_on_cuda(self) -> bool:
         tensors = [
             *self.named_inputs(self.inputs[0]).values(),
-            *(s.tensor for s in self.surroundings.tensors.values()),
+            *(s.tensor for s in self.captured.tensors.values()),
         ]
         return self.default_device is not None or any(tensor.is_cuda for tensor in tensors)
 
@@ -107,14 +132,14 @@ class Subject:
         """Whatever happens in the block, the caller's state is afterwards what it was."""
         with torch.inference_mode(False), guard(None), thunder_symbol_made_portable():
             try:
-                self.surroundings.notice_references(self.fn, self.inputs)
+                self.captured.notice_references(self.fn, self.inputs)
                 yield
             finally:
-                self.surroundings.restore()
+                self.captured.restore()
 
     @contextmanager
     def starting(self, start: Start) -> Iterator[None]:
-        with guard(start if isinstance(start, int) else None, self.surroundings.generators):
+        with guard(start if isinstance(start, int) else None, self.captured.generators):
             for generator, state in () if isinstance(start, int) else start:
                 set_state(generator, state)
             yield
@@ -130,22 +155,22 @@ class Subject:
 
     def observe(self, invoke: Invoke, conditions: Conditions) -> Run:
         """Make one call, from the generators' present state."""
-        self.surroundings.reset()
+        self.captured.reset()
         inputs, leaves = self._prepare(conditions)
         if conditions.around is not None:
             invoke = conditions.around(invoke, leaves)
         generators = [torch.default_generator, *default_generators(), PYTHON_GLOBAL, NUMPY_GLOBAL]
-        start = [(g, state_of(g)) for g in (*generators, *self.surroundings.generators)]
-        before = fingerprints(self.surroundings.generators)
+        start = [(g, state_of(g)) for g in (*generators, *self.captured.generators)]
+        before = fingerprints(self.captured.generators)
         device = torch.device(self.default_device) if self.default_device else nullcontext()
         with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), device:
             outputs, evidence = invoke(*inputs)
-        after = fingerprints(self.surroundings.generators)
+        after = fingerprints(self.captured.generators)
         values = {name: frozen(value) for name, value in (outputs | self.side_effects(inputs)).items()}
         gradients = {}
         if conditions.backward is not None:
             gradients = _gradients(outputs, leaves, conditions.backward)
-        return Run(values, gradients, start, before, after, evidence)
+        return Run(values, tuple(outputs), gradients, start, before, after, evidence)
 
     def side_effects(self, inputs: Inputs) -> dict[str, Tensor]:
         effects = {name: t for name, t in self.named_inputs(inputs).items() if name in self.written_inputs}
@@ -158,13 +183,13 @@ class Subject:
 
     def _parameters(self) -> dict[str, Tensor]:
         """What the caller trains or, in a model that is frozen whole, every parameter."""
-        leaves = [saved for saved in self.surroundings.tensors.values() if saved.tensor.is_leaf]
+        leaves = [saved for saved in self.captured.tensors.values() if saved.tensor.is_leaf]
         trained = [saved for saved in leaves if saved.requires_grad]
         if not trained and self.all_inputs_grad:
             trained = [
                 s for s in leaves if isinstance(s.tensor, torch.nn.Parameter) and s.version is not None
             ]
-        return {self.surroundings.name(s): s.tensor for s in trained if is_differentiable(s.tensor)}
+        return {self.captured.name(s): s.tensor for s in trained if is_differentiable(s.tensor)}
 
     def _prepare(self, conditions: Conditions) -> tuple[Inputs, dict[str, Tensor]]:
         with_grad = conditions.grad is not Grad.OFF
@@ -176,6 +201,10 @@ class Subject:
         names = {id(t): name for name, t in self.named_inputs(self.inputs[conditions.call]).items()}
 
         def finish(original: Tensor, copy: Tensor) -> Tensor:
+            if id(original) not in names:
+                raise UsageError(
+                    "an argument keeps a tensor that is neither among its items nor its attributes"
+                )
             name = names[id(original)]
             if name in conditions.shifts:
                 copy = copy + conditions.shifts[name].to(copy)
@@ -199,7 +228,8 @@ def _gradients(
     for leaf in leaves.values():
         leaf.grad = None
     with context():
-        torch.autograd.backward(list(roots.values()), cotangents)  # reentrant checkpoints refuse `grad`
+        # Reentrant checkpoints refuse `torch.autograd.grad`.
+        under_test(torch.autograd.backward, list(roots.values()), cotangents)
     grads = {
         name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()
     }

@@ -1,40 +1,97 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
 
 from rngparity.backends.executor import Executor
-from rngparity.reporting.wording import describe
-from rngparity.running.evidence import Cuts
-from rngparity.running.front_ends import CompiledVariant
-from rngparity.running.memory import Memory
-from rngparity.running.opaque import OpaqueVariant
-from rngparity.running.reference import Reference
+from rngparity.backends.front_ends import FrontEnd, Request
+from rngparity.compat.thunder_stalls import stalls_refused
+from rngparity.core.blame import Raised, under_test
+from rngparity.core.draws import Site
+from rngparity.core.errors import HarnessError
+from rngparity.core.evidence import Cuts, Evidence
+from rngparity.core.trees import outputs_of
+from rngparity.core.wording import describe
+from rngparity.running.isolation import Isolation
+from rngparity.running.reference import Memo, Reference
 from rngparity.running.subject import Conditions, Run, Start
-from rngparity.running.thunder_stalls import stalls_refused
 from rngparity.running.variants import Variant
-from rngparity.tracing.alignment import align
+from rngparity.tracing.dynamo import Observation, observing
+from rngparity.tracing.kernels import KernelCall, watching_streams
+from rngparity.tracing.replay import align
 
 MAX_COMPILES = 40
 """For one executor, whatever the number of draws and outputs. A check that finds nothing needs far fewer."""
 
 
 class Crash(Exception):
-    """The executor raised an exception while it compiled or ran a variant."""
+    """The executor raised `error` while it compiled or ran a variant."""
 
     def __init__(self, variant: Variant, error: BaseException) -> None:
-        super().__init__(f"{variant}: {describe(error)}")
+        self.error = describe(error)
+        super().__init__(f"{variant}: {self.error}")
 
 
 class OverBudget(Crash):
     """Explaining a finding further would take more compiles than the cap allows."""
 
 
+class CompiledVariant:
+    """A variant under an executor. Calling it gives its outputs by name, and what the executor showed.
+
+    Attributes:
+        watching: Also note the draws that run outside any graph.
+    """
+
+    def __init__(
+        self, reference: Reference, executor: Executor, variant: Variant, front_end: FrontEnd
+    ) -> None:
+        self.watching = False
+        self._executor, self._isolation = executor, Isolation(reference.functions)
+        recording = partial(reference.recording, variant.grad)
+        request = Request(reference.subject.fn, reference.paths, variant.outputs, variant.exposure, recording)
+        with self._isolation.active():
+            self.compiled = front_end.compile(executor.compile, request)
+        self._exposure_of_graphs = variant.exposure if self.compiled.uses_dynamo else None
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+        compiled, executor = self.compiled, self._executor
+        with ExitStack() as stack:
+            stack.enter_context(self._isolation.active())
+            seen = stack.enter_context(observing(self._exposure_of_graphs))
+            cuts = stack.enter_context(executor.record_segments()) if executor.record_segments else None
+            if self.watching:
+                stack.enter_context(watching_streams(partial(_note_loose_draw, seen)))
+            result = under_test(compiled.function, *args, **kwargs)
+        # What has another form than the executor was asked for is the executor's fault.
+        result, draws, extras = under_test(compiled.split, result, seen)
+        if compiled.outputs is None:
+            outputs = outputs_of(result)
+        else:
+            outputs = under_test(lambda: dict(zip(compiled.outputs or (), result, strict=True)))
+        coverage = under_test(executor.coverage, compiled.function, seen)
+        has_graphs = compiled.uses_dynamo and bool(seen.graphs)
+        return outputs, Evidence(coverage, None if cuts is None else tuple(cuts), draws, extras, has_graphs)
+
+
+def _note_loose_draw(seen: Observation, call: KernelCall, stream: Tensor | None) -> None:
+    if not seen.depth:
+        seen.observed_draws.append((Site(call.name, loose=True), None if stream is None else stream.clone()))
+
+
 class Trial:
-    """Attributes:
-    uncompiled: The variants that have run as plain eager code since this was last cleared.
-    compiles: Every variant compiled so far, those of the probes that share this trial's budget too.
+    """The runs of one program under one executor. A run raises `Crash` if the executor does.
+
+    Attributes:
+        modes: The grad modes in which both eager and the executor can run the program.
+        baseline: The program as written, with which other variants are compared.
+        uncompiled: The variants that have run as plain eager code since this was last cleared.
+        compiles: Every variant compiled so far, those of the probes that share this trial's budget too.
     """
 
     def __init__(
@@ -47,19 +104,18 @@ class Trial:
     ) -> None:
         self.reference, self.executor = reference, executor
         self.held_to_eager = require_eager or executor.matches_eager
-        self.modes = [
-            grad for grad in reference.modes if executor.traits.has_autograd or grad is reference.base
-        ]
+        self.modes = [grad for grad in reference.modes if executor.has_autograd or grad is reference.base]
         self.baseline = Variant(reference.base)
         self.uncompiled: dict[Variant, str] = {}
         self.compiles: list[Variant] = []
+        self.memo = Memo()
         self._on_compile = on_compile
-        self._compiled: dict[Variant, CompiledVariant | OpaqueVariant] = {}
-        self._crashes: dict[tuple[Variant, int], Crash] = {}
+        self._compiled: dict[Variant, CompiledVariant] = {}
+        self._failures: dict[tuple[Variant, int], Crash | HarnessError] = {}
         self._runs: dict[tuple[Variant, int, int], list[Run]] = {}
-        self.remember = Memory()
 
     def for_probe(self, reference: Reference) -> "Trial":
+        """A trial of another program, which shares this one's executor and its budget of compiles."""
         probe = Trial(reference, self.executor, on_compile=self._on_compile)
         probe.compiles = self.compiles
         return probe
@@ -90,9 +146,9 @@ class Trial:
         return run
 
     def watched(self, variant: Variant) -> Run:
-        """A run whose sightings include the draws that no graph holds."""
+        """A run whose observed draws include those that no graph holds."""
         run = self.run(variant, self.reference.seed)
-        if self._saw_every_draw(variant, run):
+        if not self._has_loose_draws(variant, run):
             return run
         self._compiled[variant].watching = True
         try:
@@ -101,57 +157,54 @@ class Trial:
             self._compiled[variant].watching = False
 
     def cuts(self) -> dict[Variant, Cuts]:
-        """How nvFuser cut each variant that has run."""
+        """How each variant that has run was cut into segments."""
         found = {
-            variant: runs[0].evidence.cuts for (variant, _, call), runs in self._runs.items() if call == 0
+            variant: runs[0].evidence.cuts for (variant, _, call), runs in self._runs.items() if not call
         }
         return {variant: cuts for variant, cuts in found.items() if cuts}
 
     def _prepare_exposure(self, variant: Variant, conditions: Conditions) -> None:
         subject, seed = self.reference.subject, self.reference.seed
-        if self._is_opaque(Variant(variant.grad)):
+        if_opaque = self.executor.front_end.if_opaque
+        if if_opaque is not None and self._is_opaque(Variant(variant.grad)):
             self._count_compile(variant)
             # An executor that cannot take a function with more outputs may still be watched.
-            with suppress(Exception), subject.starting(seed):
-                opaque = OpaqueVariant(self.reference, self.executor, variant)
-                subject.observe(opaque, conditions)
-                self._compiled[variant] = opaque
+            with suppress(Raised), subject.starting(seed):
+                compiled = CompiledVariant(self.reference, self.executor, variant, if_opaque)
+                subject.observe(compiled, conditions)
+                self._compiled[variant] = compiled
                 return
         with subject.starting(seed):
             run = self._observe(variant, conditions)  # no compiler may run under the watcher
-        self._compiled[variant].watching = not self._saw_every_draw(variant, run, conditions.call)
+        self._compiled[variant].watching = self._has_loose_draws(variant, run, conditions.call)
 
     def _is_opaque(self, plain: Variant) -> bool:
-        if self.executor.traits.family is not None:
-            return False
-        return (
-            not self.run(plain, self.reference.seed).evidence.graphs and not self._compiled[plain].is_thunders
-        )
+        has_graphs = self.run(plain, self.reference.seed).evidence.has_graphs
+        return not has_graphs and self._compiled[plain].compiled.uses_dynamo
 
-    def _saw_every_draw(self, variant: Variant, run: Run, call: int = 0) -> bool:
+    def _has_loose_draws(self, variant: Variant, run: Run, call: int = 0) -> bool:
         recording = self.reference.recording(variant.grad, call)
-        seen = align(recording, run.evidence.sightings)
-        return len(seen) == len(recording.kernels) or self._compiled[variant].is_thunders
+        seen = align(recording, run.evidence.observed_draws)
+        return self._compiled[variant].compiled.uses_dynamo and len(seen) < len(recording.kernels)
 
     def _note_coverage(self, variant: Variant, run: Run) -> None:
         if not run.evidence.coverage.compiled:
             self.uncompiled[variant] = run.evidence.coverage.summary
 
     def _observe(self, variant: Variant, conditions: Conditions) -> Run:
-        # A variant that failed to compile would fail again, and slowly.
         key = (variant, conditions.call)
-        if key in self._crashes:
-            raise self._crashes[key]
+        if key in self._failures:  # a variant that failed to compile would fail again, and slowly
+            raise self._failures[key]
         try:
             with stalls_refused():
                 return self.reference.subject.observe(self._compile(variant), conditions)
-        except Crash:
+        except OverBudget:
             raise
-        except (Exception, SystemExit) as error:
-            crash = Crash(variant, error)
-            if not any((v, call) == key for v, _, call in self._runs):
-                self._crashes[key] = crash
-            raise crash from None
+        except Exception as error:
+            failure = Crash(variant, error.error) if isinstance(error, Raised) else HarnessError.of(error)
+        if not any((earlier, call) == key for earlier, _, call in self._runs):
+            self._failures[key] = failure
+        raise failure
 
     def _count_compile(self, variant: Variant) -> None:
         if len(self.compiles) >= MAX_COMPILES:
@@ -159,8 +212,9 @@ class Trial:
         self.compiles.append(variant)
         self._on_compile(variant)
 
-    def _compile(self, variant: Variant) -> CompiledVariant | OpaqueVariant:
+    def _compile(self, variant: Variant) -> CompiledVariant:
         if variant not in self._compiled:
             self._count_compile(variant)
-            self._compiled[variant] = CompiledVariant(self.reference, self.executor, variant)
+            executor = self.executor
+            self._compiled[variant] = CompiledVariant(self.reference, executor, variant, executor.front_end)
         return self._compiled[variant]

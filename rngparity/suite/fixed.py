@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rngparity.portable import uniform_like
+from rngparity.core.portable import uniform_like
 from rngparity.programs import Program, Step
 from rngparity.properties import PROPERTIES
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Fn = TypeVar("Fn", bound=Callable[..., Any])
 BOTH_PINS = ("eager", "philox")
 
 
@@ -24,7 +24,7 @@ def ramp(low: float = 1, high: float = 2, dtype: torch.dtype = torch.float32) ->
 
 
 @dataclass(frozen=True)
-class Case:
+class SuiteProgram:
     """A program with all that it takes to check it.
 
     Attributes:
@@ -44,12 +44,12 @@ class Case:
     not_under: Mapping[str, str] = field(default_factory=dict)
 
 
-FIXED: dict[str, Case] = {}
+FIXED: dict[str, SuiteProgram] = {}
 
 
-def fixed(*asks: str, args: Any = None, **details: Any) -> Callable[[Function], Function]:
-    def add(fn: Function) -> Function:
-        FIXED[fn.__name__] = Case(fn.__name__, fn, ramp() if args is None else args, asks, **details)
+def fixed(*asks: str, args: Any = None, **details: Any) -> Callable[[Fn], Fn]:
+    def add(fn: Fn) -> Fn:
+        FIXED[fn.__name__] = SuiteProgram(fn.__name__, fn, ramp() if args is None else args, asks, **details)
         return fn
 
     return add
@@ -133,7 +133,7 @@ _TWO_REDUCTIONS = Program(
     ),
     outputs=(3, 6),
 )
-FIXED["two_reductions"] = Case(
+FIXED["two_reductions"] = SuiteProgram(
     "two_reductions", _TWO_REDUCTIONS.fn, _TWO_REDUCTIONS.args, ("outputs", "segmentation")
 )
 

@@ -4,18 +4,16 @@ from functools import cache
 
 import hypothesis
 
+from rngparity.checking.known_faults import GENERATED
 from rngparity.programs import Program
 from rngparity.strategies import basic_programs
-from rngparity.suite.fixed import Case
-
-GENERATED = "generated"
-"""What a known fault calls all of them."""
+from rngparity.suite.fixed import SuiteProgram
 
 ASKS = ("outputs", "segmentation")
 
 
 @cache
-def generated(seed: int, number: int) -> Case:
+def generated(seed: int, number: int) -> SuiteProgram:
     """Each has a search of its own, so it is the same however many others run, and in whichever process."""
     found: list[Program] = []
 
@@ -32,4 +30,4 @@ def generated(seed: int, number: int) -> Case:
         found.append(program)
 
     keep()
-    return Case(GENERATED, found[-1].fn, found[-1].args, ASKS)
+    return SuiteProgram(GENERATED, found[-1].fn, found[-1].args, ASKS)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rngparity.generators import guard
 
-Program = tuple[Callable[..., Any], tuple[Tensor, ...]]
+ProgramAndArgs = tuple[Callable[..., Any], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Reported:
     is_slow: A check takes more than a few seconds.
     """
 
-    make: Callable[[], Program]
+    make: Callable[[], ProgramAndArgs]
     executors: tuple[str, ...]
     requires: str | None = None
     is_slow: bool = False
@@ -35,7 +35,7 @@ class Reported:
         """Why it cannot be built here."""
         return f"{self.requires} is not installed" if self.requires and not find_spec(self.requires) else None
 
-    def build(self) -> Program:
+    def build(self) -> ProgramAndArgs:
         """The function and its arguments, the same each time."""
         with guard(0):
             return self.make()
@@ -50,7 +50,7 @@ class _Calling(nn.Module):
         return self.call(self.model, x)
 
 
-def _resnet18() -> Program:
+def _resnet18() -> ProgramAndArgs:
     """In train mode, summed so that the cotangent is of ones. A ReLU that flips moves every gradient."""
     import torchvision
 
@@ -58,7 +58,7 @@ def _resnet18() -> Program:
     return _Calling(model, lambda net, x: net(x).sum()), (torch.randn(2, 3, 64, 64),)
 
 
-def _llama_float64() -> Program:
+def _llama_float64() -> ProgramAndArgs:
     """Its norms, softmax and rotary embedding cast to float32, so it has float32's errors."""
     import transformers
 

@@ -8,11 +8,11 @@ import pytest
 
 _KEY = "rngparity"
 
-Verdict = Literal["fail", "known", "undecided", "pass", "skipped"]
+Cell = Literal["fail", "known", "undecided", "pass", "skipped"]
 
 
 @dataclass(frozen=True)
-class Result:
+class SuiteResult:
     """Attributes:
     verdicts: By property.
     known: The names of the known faults that showed, and `missed` of those that should have and did not.
@@ -22,7 +22,7 @@ class Result:
 
     row: str | None = None
     device: str | None = None
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    verdicts: dict[str, Cell] = field(default_factory=dict)
     known: list[str] = field(default_factory=list)
     missed: list[str] = field(default_factory=list)
     segments: dict[str, str] = field(default_factory=dict)
@@ -39,5 +39,5 @@ class Result:
         item.user_properties.append((_KEY, json.dumps(asdict(self))))
 
     @classmethod
-    def attached_to(cls, report: pytest.TestReport) -> list["Result"]:
+    def attached_to(cls, report: pytest.TestReport) -> list["SuiteResult"]:
         return [cls(**json.loads(str(value))) for key, value in report.user_properties if key == _KEY]

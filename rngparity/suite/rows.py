@@ -1,58 +1,62 @@
 """The rows of the suite's table: which executors run, and how much the default run asks of each."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
-from rngparity.errors import ExecutorUnavailable, UsageError
+from rngparity.backends.names import ExecutorName, parse_name
+from rngparity.pinning.executors import as_executor
 from rngparity.properties import PROPERTIES
-from rngparity.suite.fixed import BOTH_PINS, FIXED, Case
+from rngparity.suite.fixed import FIXED, SuiteProgram
 
 
 @dataclass(frozen=True)
 class Row:
-    """Attributes:
-    base: A built-in executor's name, or a user's executor.
-    programs: The fixed programs of the default run; None means all.
-    examples: How many generated programs the default run has.
-    asks: By program, the properties of the default run, in place of the program's own.
+    """One executor, and how much the default run asks of it.
+
+    Attributes:
+        name: As `rngparity.executor` takes it.
+        programs: The fixed programs of the default run; None means all.
+        examples: How many generated programs the default run has.
+        asks: By program, the properties of the default run, in place of the program's own.
     """
 
     name: str
-    base: str | Executor
     programs: tuple[str, ...] | None = None
     examples: int = 2
     asks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    options: Mapping[str, Any] = field(default_factory=dict)
-    pin: str | None = None
+
+    @property
+    def parsed(self) -> ExecutorName:
+        return parse_name(self.name)
+
+    @property
+    def base(self) -> str:
+        """A user's executor goes by its path, so it cannot inherit the known faults of a built-in one."""
+        return self.parsed.base
 
     @property
     def promises_no_faults(self) -> bool:
-        """Its draws are numbered before the compiler sees them, so no known fault excuses it."""
-        return self.pin is not None or self.options.get("offsets") == "explicit"
+        return self.parsed.numbers_its_draws
 
     def unavailable_reason(self) -> str | None:
-        return registry.unavailable_reason(self.base) if isinstance(self.base, str) else None
+        return None if self.parsed.is_users else registry.unavailable_reason(self.base)
 
     def executor(self) -> Executor:
-        if isinstance(self.base, Executor):
-            return self.base
-        return registry.executor(self.base, self.name, **self.options)
+        return as_executor(self.name)
 
-    def cases(self, everything: bool) -> list[Case]:
+    def cases(self, everything: bool) -> list[SuiteProgram]:
         cases = [FIXED[name] for name in (FIXED if everything or self.programs is None else self.programs)]
-        if self.executor().traits.lowers_programs:
-            return [case for case in cases if hasattr(case.fn, "program")]
-        return [case for case in cases if self.pin is None or self.pin in case.pins]
+        executor = self.executor()
+        taken = [case for case in cases if not executor.refuses(case.fn)]
+        return [case for case in taken if executor.pinned is None or executor.pinned in case.pins]
 
-    def properties(self, case: Case, everything: bool) -> tuple[str, ...]:
+    def properties(self, case: SuiteProgram, everything: bool) -> tuple[str, ...]:
         return tuple(PROPERTIES) if everything else self.asks.get(case.name, case.asks)
 
     def pinned(self, pin: str) -> "Row":
-        return replace(self, name=f"{self.name}+pin_{pin}", pin=pin)
+        return replace(self, name=str(replace(self.parsed, pin=pin)))
 
 
 CORE = (
@@ -69,7 +73,7 @@ CORE = (
 def _row(name: str, *more: str, examples: int = 1, slow: bool = False) -> Row:
     # Its `outputs` takes eight compiles, and `unused_draw` and the generated programs ask that already.
     asks = {"two_reductions": ("requires_grad",)} if slow else {}
-    return Row(name, name, CORE + more, examples, asks)
+    return Row(name, CORE + more, examples, asks)
 
 
 # The default run must take about five minutes, so a program goes to the fastest executor that has its fault.
@@ -99,8 +103,8 @@ def _pinned(name: str, pin: str, *mended: str, examples: int) -> Row:
 
 
 DEFAULT_ROWS = [
-    *_UNPINNED.values(),
-    replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit", options={"offsets": "explicit"}),
+    *(_UNPINNED[name] for name in registry.default_names()),
+    replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit"),
     _pinned("aot_eager", "eager", "unused_draw", "twin_normals", "dropout_with_no_memory_budget", examples=1),
     _pinned("inductor", "eager", "unused_draw", examples=0),
     _pinned("inductor", "philox", "unused_draw", examples=0),
@@ -113,28 +117,10 @@ def select_rows(names: Iterable[str] | None) -> list[Row]:
     """An executor that is asked for by name must be available: the run cannot pass by its absence."""
     if names is None:
         return DEFAULT_ROWS
-    rows = [_row_named(name) for name in dict.fromkeys(names)]
-    for row in rows:
-        if reason := row.unavailable_reason():
-            raise ExecutorUnavailable(f"executor {row.name!r} is not available: {reason}")
-    return rows
+    return [_row_named(name) for name in dict.fromkeys(names)]
 
 
 def _row_named(name: str) -> Row:
-    defaults = {row.name: row for row in DEFAULT_ROWS}
-    if name in defaults:
-        return defaults[name]
-    base, _, pin = name.rpartition("+pin_")
-    if base and pin in BOTH_PINS:
-        row = _row_named(base)
-        if row.pin:
-            raise UsageError(f"{base} is pinned already")
-        return row.pinned(pin)
-    if ":" in name:
-        # Named by its path, so that it cannot inherit the known faults of a built-in one of the same name.
-        return Row(name, registry.imported_executor(name))
-    guess = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, defaults, 1))
-    raise UsageError(
-        f"unknown executor {name!r}.{guess} Name one of {', '.join(defaults)}, or your own as "
-        "module:attribute. Add +pin_eager or +pin_philox to a name for its pinned form."
-    )
+    as_executor(name)  # refuses what is unknown or unavailable
+    parsed, defaults = parse_name(name), {row.name: row for row in DEFAULT_ROWS}
+    return defaults.get(name) or replace(_UNPINNED.get(parsed.base, Row(name)), name=name)

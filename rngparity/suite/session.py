@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from rngparity.errors import UsageError
-from rngparity.options import Options
-from rngparity.suite.results import Result
+from rngparity.core.errors import UsageError
+from rngparity.suite.options import Options
+from rngparity.suite.results import SuiteResult
 
 FOLDER = Path(__file__).parent
 SLOW = "rngparity_slow"
@@ -16,7 +16,7 @@ SLOW = "rngparity_slow"
 class SuiteSession:
     def __init__(self, config: pytest.Config) -> None:
         self._options = Options.of(config)
-        self._results: list[Result] = []
+        self._results: list[SuiteResult] = []
         self._rows: list[str] = []
         config.addinivalue_line("markers", f"{SLOW}: a whole model; needs --rngparity-all or -m {SLOW}")
         others = [argument for argument in config.args if Path(argument) != Path("rngparity")]
@@ -51,7 +51,7 @@ class SuiteSession:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call":
-            self._results += Result.attached_to(report)
+            self._results += SuiteResult.attached_to(report)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._results:

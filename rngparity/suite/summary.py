@@ -4,21 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rngparity import simulator
+from rngparity.checking.known_faults import known_faults
+from rngparity.compat.versions import installed_versions
+from rngparity.core.wording import count, table
 from rngparity.properties import PROPERTIES
-from rngparity.reporting.text import table
-from rngparity.reporting.wording import count
-from rngparity.suite.known_faults import known_faults
-from rngparity.suite.results import Result, Verdict
-from rngparity.suite.versions import installed_versions
+from rngparity.suite.results import Cell, SuiteResult
 
-_WORST_FIRST: dict[Verdict, str] = {"fail": "FAIL", "known": "known", "pass": "pass", "undecided": "?"}
+_WORST_FIRST: dict[Cell, str] = {"fail": "FAIL", "known": "known", "pass": "pass", "undecided": "?"}
 _LEGEND = (
     "Each cell counts programs. FAIL: a new fault. known: a known fault. ?: inconclusive. "
     "-: it does not apply. Empty: not asked."
 )
 
 
-def summary(results: Sequence[Result], order: Sequence[str], seed: int) -> Iterator[str]:
+def summary(results: Sequence[SuiteResult], order: Sequence[str], seed: int) -> Iterator[str]:
     """`order` is that of the rows, since under xdist results arrive in any."""
     names = dict.fromkeys([*order, *sorted(result.row for result in results if result.row)])
     rows = {name: [r for r in results if r.row == name and r.verdicts] for name in names}
@@ -39,20 +38,21 @@ def summary(results: Sequence[Result], order: Sequence[str], seed: int) -> Itera
     yield from _versions(seed)
 
 
-def _line(name: str, results: Sequence[Result]) -> list[str]:
+def _line(name: str, results: Sequence[SuiteResult]) -> list[str]:
     cells = [_cell([r.verdicts[each] for r in results if each in r.verdicts]) for each in PROPERTIES]
-    return [name + " *" * any(result.device == simulator.DEVICE_NAME for result in results), *cells]
+    is_simulated = any(result.device == simulator.DEVICE_NAME for result in results)
+    return [f"{name} *" if is_simulated else name, *cells]
 
 
-def _cell(verdicts: Sequence[Verdict]) -> str:
-    counts = Counter[Verdict](verdict for verdict in verdicts if verdict != "skipped")
+def _cell(verdicts: Sequence[Cell]) -> str:
+    counts = Counter[Cell](verdict for verdict in verdicts if verdict != "skipped")
     for verdict, word in _WORST_FIRST.items():
         if counts[verdict]:
             return f"{word} {counts[verdict]}/{counts.total()}"
     return "-" if verdicts else ""
 
 
-def _devices(rows: dict[str, list[Result]]) -> Iterator[str]:
+def _devices(rows: dict[str, list[SuiteResult]]) -> Iterator[str]:
     for device in sorted({result.device for found in rows.values() for result in found if result.device}):
         if device == simulator.DEVICE_NAME:
             yield f"* on the {device}: the real nvFuser, with its kernels run on the CPU. No GPU was used."

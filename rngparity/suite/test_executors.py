@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 
 import pytest
 
-from rngparity.backends.executor import Executor
-from rngparity.options import Options
-from rngparity.suite.fixed import FIXED, Case
+from rngparity.checking.known_faults import faults_known_here
+from rngparity.core.verdicts import Cause, Status
+from rngparity.report.matching import Problem
+from rngparity.suite.fixed import FIXED, SuiteProgram
 from rngparity.suite.generated import generated
-from rngparity.suite.judging import Judgement, examine, judge
-from rngparity.suite.known_faults import CRASHED, UNDECIDED, Problem, known_faults
+from rngparity.suite.grading import Judgement, examine, judge
+from rngparity.suite.options import Options
 from rngparity.suite.reported import REPORTED
-from rngparity.suite.results import Result
+from rngparity.suite.results import SuiteResult
 from rngparity.suite.rows import Row, select_rows
 from rngparity.suite.session import SLOW
-from rngparity.suite.versions import installed_versions
 
 # A project's `filterwarnings = error` would turn the compilers' own warnings into crashes.
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,13 +34,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         tests = {f"{row.name}-{n}": (row, n) for row in available for n in _examples(row, options)}
     elif metafunc.function is test_reported:
         tests = {
-            f"{row.name}-{name}": pytest.param(row, name, marks=[getattr(pytest.mark, SLOW)] * each.is_slow)
+            f"{row.name}-{name}": pytest.param(
+                row, name, marks=[getattr(pytest.mark, SLOW)] if each.is_slow else []
+            )
             for row in available
             for name, each in REPORTED.items()
-            if row.name in each.executors or isinstance(row.base, Executor)
+            if row.name in each.executors or row.parsed.is_users
         }
     elif metafunc.function is test_cut_differently:
-        tests = {row.name: (row,) for row in available if row.executor().traits.segments}
+        tests = {row.name: (row,) for row in available if row.executor().record_segments}
     else:
         tests = {row.name: (row,) for row in rows if row not in available}
     names = [name for name in ("row", "case", "number", "reported") if name in metafunc.fixturenames]
@@ -52,12 +54,12 @@ def _examples(row: Row, options: Options) -> range:
 
 
 def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
-    Result(row.name, unavailable=row.unavailable_reason()).attach_to(request.node)
+    SuiteResult(row.name, unavailable=row.unavailable_reason()).attach_to(request.node)
     pytest.skip(f"{row.name}: {row.unavailable_reason()}")
 
 
-def test_fixed(row: Row, case: Case, request: pytest.FixtureRequest) -> None:
-    if reason := case.not_under.get(row.name) or case.not_under.get(str(row.base)):
+def test_fixed(row: Row, case: SuiteProgram, request: pytest.FixtureRequest) -> None:
+    if reason := case.not_under.get(row.name) or case.not_under.get(row.base):
         pytest.skip(f"{row.name}: {reason}")
     _conclude(request, row, case, _judged(request.config, row, case))
 
@@ -70,7 +72,7 @@ def test_generated(row: Row, number: int, request: pytest.FixtureRequest) -> Non
 def test_reported(row: Row, reported: str, request: pytest.FixtureRequest) -> None:
     if reason := REPORTED[reported].missing:
         pytest.skip(f"{reported}: {reason}")
-    case = Case(reported, *REPORTED[reported].build(), asks=("values",))
+    case = SuiteProgram(reported, *REPORTED[reported].build(), asks=("values",))
     _conclude(request, row, case, _judge(row, case, case.asks, Options.of(request.config).seed))
 
 
@@ -83,19 +85,19 @@ def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
         _fail(request, row, [f"{row.name}: no program was cut differently between its variants", *segments])
 
 
-def _judge(row: Row, case: Case, properties: Sequence[str], seed: int) -> Judgement:
+def _judge(row: Row, case: SuiteProgram, properties: Sequence[str], seed: int) -> Judgement:
     report = examine(row, case, properties, seed)
-    return judge(row, case.name, report, known_faults().present_in(installed_versions()))
+    return judge(row, case.name, report, faults_known_here())
 
 
-def _judged(config: pytest.Config, row: Row, case: Case) -> Judgement:
+def _judged(config: pytest.Config, row: Row, case: SuiteProgram) -> Judgement:
     judged, options = config.stash.setdefault(_JUDGED, {}), Options.of(config)
     if (row.name, case.fn) not in judged:
         judged[row.name, case.fn] = _judge(row, case, row.properties(case, options.everything), options.seed)
     return judged[row.name, case.fn]
 
 
-def _conclude(request: pytest.FixtureRequest, row: Row, case: Case, judgement: Judgement) -> None:
+def _conclude(request: pytest.FixtureRequest, row: Row, case: SuiteProgram, judgement: Judgement) -> None:
     judgement.result.attach_to(request.node)
     source = [case.fn.program.source()] if hasattr(case.fn, "program") else []
     if judgement.new:
@@ -114,12 +116,12 @@ def _conclude(request: pytest.FixtureRequest, row: Row, case: Case, judgement: J
 
 def _described(problems: Iterable[Problem]) -> list[str]:
     """One crash spoils many properties, and is told once."""
-    properties: dict[tuple[str, str], list[str]] = {}
+    properties: dict[tuple[Cause, str], list[str]] = {}
     for problem in problems:
         properties.setdefault((problem.cause, problem.message), []).append(problem.property)
-    statuses = {CRASHED: "error", UNDECIDED: "inconclusive"}
+    statuses = {Cause.CRASHED: Status.ERROR, Cause.UNDECIDED: Status.INCONCLUSIVE}
     return [
-        f"{', '.join(names)} ({statuses.get(cause, 'fail')}): {message}"
+        f"{', '.join(names)} ({statuses.get(cause, Status.FAIL)}): {message}"
         for (cause, message), names in properties.items()
     ]
 

@@ -5,8 +5,8 @@ import torch
 
 from rngparity import simulator
 from rngparity.backends.requirements import has_gpu
-from rngparity.suite.cuda_guard import run_cuda_guard_checks
-from rngparity.suite.results import Result
+from rngparity.suite.results import SuiteResult
+from rngparity.verification.guard_checks import run_cuda_guard_checks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -20,6 +20,6 @@ def test_guard_on_cuda(request: pytest.FixtureRequest) -> None:
         device, failures = simulator.DEVICE_NAME, run_cuda_guard_checks(simulated_devices=2)
     failed = [f"{name}: {failure}" for name, failure in failures.items() if failure]
     note = f"guard ({device}): {len(failures) - len(failed)} of {len(failures)} CUDA checks pass"
-    Result(note=note).attach_to(request.node)
+    SuiteResult(note=note).attach_to(request.node)
     if failed:
         pytest.fail("\n\n".join(failed), pytrace=False)

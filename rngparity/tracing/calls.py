@@ -11,16 +11,13 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from rngparity import simulator
+from rngparity.core.blame import is_harness, under_test
+from rngparity.core.draws import Line
+from rngparity.core.portable import uniform_like
 from rngparity.tracing.catalogue import Given, name_of
-from rngparity.tracing.draw import Line
 
-_PACKAGE = Path(__file__).parents[1]
 _TORCH = str(Path(torch.__file__).parent) + "/"
-_RUNNER = str(_PACKAGE / "running") + "/"
-_PORTABLE = str(_PACKAGE / "portable.py")
-_HARNESS = tuple(
-    str(_PACKAGE / name) for name in ("tracing", "pinning", "simulator", "generator", "cuda_", "portable")
-)
 _STANDARD = sysconfig.get_path("stdlib") + "/"
 
 
@@ -76,8 +73,9 @@ class Place:
 
 
 def _frames() -> Iterator[FrameType]:
+    """From here out to the call of the program under test."""
     frame = inspect.currentframe()
-    while frame is not None and not frame.f_code.co_filename.startswith(_RUNNER):
+    while frame is not None and frame.f_code is not under_test.__code__:
         yield frame
         frame = frame.f_back
 
@@ -86,13 +84,9 @@ def is_standard_library(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen")) and "site-packages" not in file
 
 
-def is_harness(file: str) -> bool:
-    return file.startswith((*_HARNESS, _RUNNER))
-
-
 def is_bookkeeping(frame: FrameType) -> bool:
     """The recorder and the simulated device set generators too, which is not the program's doing."""
-    return frame.f_code.co_filename.startswith((str(_PACKAGE / "tracing"), str(_PACKAGE / "simulator")))
+    return str(frame.f_globals.get("__name__")).startswith((str(__package__), simulator.__name__))
 
 
 def current_place() -> Place:
@@ -109,5 +103,5 @@ def current_place() -> Place:
         Line(shown.f_code.co_filename, shown.f_lineno),
         tuple(Line(f.f_code.co_filename, f.f_lineno) for f in frames),
         tuple(f.f_locals["self"] for f in frames if f.f_code is call_impl),
-        any(f.f_code.co_filename == _PORTABLE for f in everything),
+        any(f.f_code is uniform_like.__code__ for f in everything),
     )

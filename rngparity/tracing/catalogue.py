@@ -23,7 +23,7 @@ def canonical(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class RandomKernel:
     """An ATen kernel that draws.
 
     Attributes:
@@ -46,34 +46,34 @@ def _from(low: float) -> Support:
 
 
 _SMALLEST = math.ulp(0.0)
-_UNIT = Kernel("uniform", lambda _: (0.0, 1.0))
-_INTEGER = Kernel("other", _between("low", "high"))
-_HIDDEN = Kernel("hidden", reads_self=True)
+_UNIT = RandomKernel("uniform", lambda _: (0.0, 1.0))
+_INTEGER = RandomKernel("other", _between("low", "high"))
+_HIDDEN = RandomKernel("hidden", reads_self=True)
 
-KERNELS: dict[str, Kernel] = {
+KERNELS: dict[str, RandomKernel] = {
     "rand": _UNIT,
     "rand_like": _UNIT,
-    "uniform": Kernel("uniform", _between("from", "to")),
-    "randn": Kernel("normal"),
-    "randn_like": Kernel("normal"),
-    "normal": Kernel("normal"),
+    "uniform": RandomKernel("uniform", _between("from", "to")),
+    "randn": RandomKernel("normal"),
+    "randn_like": RandomKernel("normal"),
+    "normal": RandomKernel("normal"),
     "randint": _INTEGER,
     "randint_like": _INTEGER,
-    "random": Kernel("other", _between("from", "to")),
-    "randperm": Kernel("other", _between("low", "n")),
-    "bernoulli": Kernel("mask", reads_self=True),
-    "native_dropout": Kernel("mask", reads_self=True),
-    "_fused_dropout": Kernel("mask", reads_self=True),
-    "rrelu_with_noise": Kernel("slopes", reads_self=True),
-    "exponential": Kernel("other", _from(_SMALLEST)),
-    "log_normal": Kernel("other", _from(0.0)),
-    "geometric": Kernel("other", _from(1.0)),
-    "cauchy": Kernel("other"),
-    "poisson": Kernel("other", _from(0.0), reads_self=True),
-    "binomial": Kernel("other", _from(0.0), reads_self=True),
-    "multinomial": Kernel("other", lambda args: (0, args["self"].shape[-1]), reads_self=True),
-    "_standard_gamma": Kernel("other", _from(0.0), reads_self=True),
-    "_sample_dirichlet": Kernel("other", _from(0.0), reads_self=True),
+    "random": RandomKernel("other", _between("from", "to")),
+    "randperm": RandomKernel("other", _between("low", "n")),
+    "bernoulli": RandomKernel("mask", reads_self=True),
+    "native_dropout": RandomKernel("mask", reads_self=True),
+    "_fused_dropout": RandomKernel("mask", reads_self=True),
+    "rrelu_with_noise": RandomKernel("slopes", reads_self=True),
+    "exponential": RandomKernel("other", _from(_SMALLEST)),
+    "log_normal": RandomKernel("other", _from(0.0)),
+    "geometric": RandomKernel("other", _from(1.0)),
+    "cauchy": RandomKernel("other"),
+    "poisson": RandomKernel("other", _from(0.0), reads_self=True),
+    "binomial": RandomKernel("other", _from(0.0), reads_self=True),
+    "multinomial": RandomKernel("other", lambda args: (0, args["self"].shape[-1]), reads_self=True),
+    "_standard_gamma": RandomKernel("other", _from(0.0), reads_self=True),
+    "_sample_dirichlet": RandomKernel("other", _from(0.0), reads_self=True),
     # These draw only when asked for dropout, which shows in their generator.
     "_cudnn_attention_forward": _HIDDEN,
     "_cudnn_attention_forward_no_dropout_inplace": _HIDDEN,
@@ -129,12 +129,12 @@ class Call:
         active: Whether it draws with these arguments.
         reveal: The kernel's stream, from the call's result and arguments; NaN where the result does not
             tell. None if the draw is hidden deep inside.
-        reveal_opened: The same from the inner result, for a composite that `openings.py` spells out.
+        reveal_decomposed: The same from the inner result, for a composite that `openings.py` spells out.
     """
 
     active: Callable[[Given], bool] = lambda _: True
     reveal: Reveal | None = lambda result, _: result
-    reveal_opened: Reveal | None = None
+    reveal_decomposed: Reveal | None = None
 
 
 def _is_fraction(p: Any) -> bool:
@@ -203,7 +203,7 @@ CALLS: dict[str, Call] = {
     "scaled_dot_product_attention": _attention(4),
     "_scaled_dot_product_attention_math": Call(_attention(4).active, None),
     "multi_head_attention_forward": _attention(10, training=13),
-    "gumbel_softmax": Call(reveal=None, reveal_opened=lambda noise, _: noise),
+    "gumbel_softmax": Call(reveal=None, reveal_decomposed=lambda noise, _: noise),
     "fractional_max_pool2d": _POOL,
     "fractional_max_pool3d": _POOL,
     "fractional_max_pool2d_with_indices": _POOL,

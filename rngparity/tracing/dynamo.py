@@ -9,7 +9,8 @@ from unittest.mock import patch
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 
-from rngparity.tracing.draw import Exposure, Sighting
+from rngparity.core.blame import own_code
+from rngparity.core.draws import Exposure, ObservedDraw
 from rngparity.tracing.fx_graphs import expose, is_call
 
 
@@ -31,7 +32,7 @@ class Observation:
     """
 
     graphs: list[Graph] = field(default_factory=list)
-    sightings: list[Sighting] = field(default_factory=list)
+    observed_draws: list[ObservedDraw] = field(default_factory=list)
     extras: int = 0
     depth: int = 0
 
@@ -49,7 +50,8 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
         if observation.depth:
             return compile_graph(output, module, inputs)
         ops = sum(map(is_call, module.graph.nodes))
-        exposed = expose(module, exposure)
+        with own_code():
+            exposed = expose(module, exposure)
         with _inside(observation):
             graph = Graph(ops, compile_graph(output, module, inputs))
 
@@ -61,7 +63,7 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
             extras = results[own:] if exposed.added else ()
             current.graphs.append(graph)
             current.extras += exposed.added
-            current.sightings += [
+            current.observed_draws += [
                 (site, None if at is None else extras[at].detach().clone()) for site, at in exposed.sites
             ]
             return results[:own] if exposed.added else results

@@ -24,6 +24,12 @@ def memory_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor: a storage, an offset and strides describe it."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and not tensor.is_nested and not tensor.is_quantized
+
+
 def _reads_only_shape(op: Any) -> bool:
     return name_of(op).startswith("new_") or name_of(op).endswith("_like")
 

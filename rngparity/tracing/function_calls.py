@@ -9,36 +9,36 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rngparity.core.draws import ObservedDraw, Site
 from rngparity.tracing.catalogue import canonical, draws_with, name_of
-from rngparity.tracing.draw import Sighting, Site
+from rngparity.tracing.decompositions import DECOMPOSITIONS
 from rngparity.tracing.kernels import tensors_in
-from rngparity.tracing.openings import OPENINGS
 
 
 class CallExposer(TorchFunctionMode):
     """Attributes:
-    sightings: Each random call with a copy of its result, which a later op may overwrite.
+    observed_draws: Each random call with a copy of its result, which a later op may overwrite.
     intermediates: The results of the calls downstream of those.
     """
 
-    def __init__(self, opened: bool) -> None:
+    def __init__(self, decomposed: bool) -> None:
         super().__init__()
-        self.sightings: list[Sighting] = []
+        self.observed_draws: list[ObservedDraw] = []
         self.intermediates: list[Tensor] = []
-        self._opened = opened
+        self._decomposed = decomposed
         self._outer: Site | None = None
         self._random: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_draw = draws_with(func, args, kwargs)
-        opening = OPENINGS.get(canonical(name_of(func))) if is_draw and self._opened else None
-        if opening is not None:
-            return self._inside(Site(name_of(func), opened=True), lambda: opening(*args, **kwargs))
+        decomposition = DECOMPOSITIONS.get(canonical(name_of(func))) if is_draw and self._decomposed else None
+        if decomposition is not None:
+            return self._inside(Site(name_of(func), decomposed=True), lambda: decomposition(*args, **kwargs))
         result = func(*args, **kwargs)
         if is_draw:
             copy = result.clone() if isinstance(result, Tensor) else None
-            self.sightings.append((self._outer or Site(name_of(func)), copy))
+            self.observed_draws.append((self._outer or Site(name_of(func)), copy))
         elif not any(id(tensor) in self._random for tensor in tensors_in((args, kwargs))):
             return result
         elif isinstance(result, Tensor):

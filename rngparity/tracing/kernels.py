@@ -1,6 +1,8 @@
 """Intercepting the ATen kernels that draw. Uses private torch names: dispatch modes and op schemas."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,8 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from rngparity.tracing.catalogue import KERNELS, NEVER_DRAW, Kernel, canonical, name_of
+from rngparity.core.blame import own_code
+from rngparity.tracing.catalogue import KERNELS, NEVER_DRAW, RandomKernel, canonical, name_of
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -48,10 +51,10 @@ class KernelCall:
         return canonical(name_of(self.op))
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> RandomKernel:
         # A custom op that draws inside is as opaque as fused attention.
         known = KERNELS.get(self.name) if self.op.namespace == "aten" else None
-        return known or Kernel("hidden", reads_self=True)
+        return known or RandomKernel("hidden", reads_self=True)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -168,5 +171,33 @@ class Interceptor(TorchDispatchMode):
         draw = KernelDraw(call, result, before, operand if isinstance(operand, Tensor) else None)
         empty = call.kernel.family != "hidden" and 0 in draw.shape
         if empty or state_bytes(generator) != before:
-            self._on_draw(draw)
+            with own_code():
+                self._on_draw(draw)
         return result
+
+
+OnStream = Callable[[KernelCall, Tensor | None], None]
+
+
+class _Watcher(threading.local):
+    on_stream: OnStream | None = None
+
+
+_watcher = _Watcher()
+
+
+@contextmanager
+def watching_streams(on_stream: OnStream) -> Iterator[None]:
+    """Tell `on_stream` of the numbers of each draw that runs in the block, by a kernel or announced."""
+    outer, _watcher.on_stream = _watcher.on_stream, on_stream
+    try:
+        with Interceptor(lambda event: on_stream(event.call, event.call.stream(event.result))):
+            yield
+    finally:
+        _watcher.on_stream = outer
+
+
+def announce_stream(call: KernelCall, stream: Tensor) -> None:
+    """For whoever makes a draw in the place of its kernel, as a Philox pin does."""
+    if _watcher.on_stream is not None:
+        _watcher.on_stream(call, stream)

@@ -1,6 +1,6 @@
 """Recording the draws of one eager run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CodeType
@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Place, TorchCall, current_place
 from rngparity.tracing.catalogue import Given
-from rngparity.tracing.draw import Draw, Line
 from rngparity.tracing.flow import BACKWARD, Flow, in_backward
 from rngparity.tracing.kernels import (
     Interceptor,
@@ -43,6 +43,7 @@ class Recording:
         kernels: The draws that torch made, from any of its generators, by index.
         reseeded: The generators that the program seeds or rewinds itself.
         sources: For each of the run's values, the torch draws that can reach it.
+        returned: Those of the values that the program returns. It writes to the others.
         from_backward: The values that come from a backward pass which the program runs itself.
         steered: Python read a value that depends on a draw, so another seed may take another path.
     """
@@ -52,6 +53,7 @@ class Recording:
     reseeded: set[str] = field(default_factory=set)
     codes: set[CodeType] = field(default_factory=set)
     sources: dict[str, frozenset[int]] = field(default_factory=dict)
+    returned: tuple[str, ...] = ()
     from_backward: list[str] = field(default_factory=list)
     steered: bool = False
     ops: int = 0
@@ -59,6 +61,11 @@ class Recording:
     def live(self, names: Iterable[str] | None = None) -> frozenset[int]:
         """The torch draws that can reach these values."""
         return frozenset().union(*(self.sources[name] for name in (self.sources if names is None else names)))
+
+    def live_returning(self, outputs: Sequence[str] | None) -> frozenset[int]:
+        """The torch draws that reach what the program writes, or these of its outputs; None means all."""
+        dropped = set() if outputs is None else set(self.returned).difference(outputs)
+        return self.live(self.sources.keys() - dropped)
 
     @property
     def random_values(self) -> list[str]:
@@ -84,7 +91,7 @@ class Recorder:
         self._root, self._generators, self._on_use = root, generators, on_use
         self._calls = CallTracker()
         self._paths: dict[int, dict[int, str]] = {}
-        self._accounted: list[object] = []
+        self._hypothesised: list[object] = []
         self._made: set[tuple[bytes, tuple[int, ...]]] = set()
         self._expected: bytes | None = None  # the CPU generator's state, unless the program has just set it
 
@@ -100,15 +107,19 @@ class Recorder:
         others = {"python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
         others |= {name: default_generator(torch.device(name)) for name in before if name.startswith("cuda")}
         for name, generator in (others | {f"private {i}": g for i, g in enumerate(known)}).items():
-            if before[name] != after[name] and not any(same_generator(generator, g) for g in self._accounted):
-                self._add("unknown", (), None, generator_name(generator), None)
+            if before[name] != after[name] and not any(
+                same_generator(generator, g) for g in self._hypothesised
+            ):
+                self._add(UNSEEN, (), None, generator_name(generator), None)
 
-    def finish(self, values: dict[str, Any]) -> Recording:
+    def finish(self, outputs: dict[str, Any], written: dict[str, Any]) -> Recording:
+        self.recording.returned = tuple(outputs)
         escaped = (self.flow.escaped | self.flow.sources(self._calls.read_by_python)) - BACKWARD
-        for name, value in values.items():
+        for name, value in (outputs | written).items():
             sources = self.flow.sources(tensor for tensor in tensors_in(value) if tensor.numel())
             self.recording.sources[name] = (sources | escaped) - BACKWARD
-            self.recording.from_backward += [name] * (sources >= BACKWARD)
+            if sources >= BACKWARD:
+                self.recording.from_backward.append(name)
         self.recording.steered = bool(escaped) or len(self.recording.draws) > len(self.recording.kernels)
         self.recording.ops = self.flow.ops
         return self.recording
@@ -116,13 +127,13 @@ class Recorder:
     def _on_reseed(self, generator: object) -> None:
         if in_backward():  # a checkpoint rewinds, and puts the state back
             return
-        self._accounted.append(generator)
+        self._hypothesised.append(generator)
         self.recording.reseeded.add(generator_name(generator))
         if same_generator(generator, torch.default_generator):
             self._expected = None
 
     def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
-        self._accounted.append(generator)
+        self._hypothesised.append(generator)
         self._add(op, shape, None, generator_name(generator), current_place())
 
     def _on_kernel_draw(self, event: KernelDraw) -> None:
@@ -137,7 +148,7 @@ class Recorder:
             self._expected = state_bytes(generator)
         elif name == "private":
             self._show_as_it_was(generator, event.before)
-        self._accounted.append(generator)
+        self._hypothesised.append(generator)
 
         call = self._calls.current or TorchCall(-len(self.recording.draws), kernel.name, None, Given((), {}))
         stream, results = kernel.stream(event.result), tensors_in(event.result)
@@ -156,7 +167,7 @@ class Recorder:
 
     def _notice_jump(self, state: bytes) -> None:
         if self._expected is not None and state != self._expected:
-            self._add("unknown", (), None, "torch", None)
+            self._add(UNSEEN, (), None, "torch", None)
 
     def _add(
         self, op: str, shape: tuple[int, ...], dtype: torch.dtype | None, generator: str, place: Place | None

@@ -1,19 +1,20 @@
 """Running a program eagerly with chosen streams in the place of its draws."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from rngparity.core.draws import ObservedDraw, Site
 from rngparity.tracing.calls import CallTracker
-from rngparity.tracing.catalogue import Given
+from rngparity.tracing.catalogue import CALLS, Given, canonical
 from rngparity.tracing.flow import in_backward
 from rngparity.tracing.kernels import Interceptor, KernelDraw
-from rngparity.tracing.recording import Recording
+from rngparity.tracing.recording import RecordedKernel, Recording
 
-Source = Callable[[KernelDraw, Given], Tensor | None]
+StreamSource = Callable[[KernelDraw, Given], Tensor | None]
 """Gives a draw's stream, from the kernel's own draw and the arguments of the torch call around it."""
 
 
@@ -26,13 +27,13 @@ class Replay:
     Attributes:
         streams: By draw, on the CPU. NaN marks an element that the source could not tell; `fill`
             stood in for it.
-        strayed: The run did not make the recording's draws, so the indices mean nothing.
+        diverged: The run did not make the recording's draws, so the indices mean nothing.
         recomputed: The draws that backward made again.
     """
 
-    def __init__(self, recording: Recording, sources: Mapping[int, Source], fill: float = 1.0) -> None:
+    def __init__(self, recording: Recording, sources: Mapping[int, StreamSource], fill: float = 1.0) -> None:
         self.streams: dict[int, Tensor] = {}
-        self.strayed = False
+        self.diverged = False
         self.recomputed: list[int] = []
         self._sources, self._fill = sources, fill
         self._expected = iter(recording.kernels.values())
@@ -43,7 +44,7 @@ class Replay:
     def forward(self) -> Iterator[None]:
         with self._calls, Interceptor(self._on_draw):
             yield
-        self.strayed |= next(self._expected, None) is not None
+        self.diverged |= next(self._expected, None) is not None
 
     def backward(self) -> Interceptor:
         return Interceptor(self._on_recomputation)
@@ -54,7 +55,7 @@ class Replay:
             return
         expected = next(self._expected, None)
         if expected is None or expected.draw.shape != event.shape:
-            self.strayed = True
+            self.diverged = True
             return
         index, own = expected.draw.index, event.call.stream(event.result)
         self._by_state[event.before, event.shape] = index
@@ -78,3 +79,55 @@ class Replay:
         if event.call.kernel.family in ("mask", "slopes") and stream.is_floating_point():
             stream = torch.nan_to_num(stream, self._fill, math.inf, -math.inf)
         event.call.overwrite(event.result, stream, event.operand)
+
+
+def align(recording: Recording, observed_draws: Sequence[ObservedDraw]) -> dict[int, ObservedDraw]:
+    """For each draw that was seen, its observed_draw. Front ends keep program order, so one pass does it."""
+    waiting = list(recording.kernels.values())
+    found: dict[int, ObservedDraw] = {}
+    for site, value in observed_draws:
+        position = next((i for i, kernel in enumerate(waiting) if _matches(kernel, site, value)), None)
+        if position is None:
+            continue
+        first, *waiting = waiting[position:]
+        found[first.draw.index] = (site, value)
+        while not site.loose and waiting and waiting[0].call.number == first.call.number:
+            found[waiting.pop(0).draw.index] = (site, None)  # the further layers of an RNN
+    return found
+
+
+def _matches(recorded: RecordedKernel, site: Site, value: Tensor | None) -> bool:
+    if site.loose:
+        return recorded.kernel.name == site.op and (value is None or value.shape == recorded.draw.shape)
+    return canonical(recorded.draw.op) == canonical(site.op)
+
+
+def source_from(observed_draw: ObservedDraw) -> StreamSource | None:
+    """A replay source that reads a draw's stream off an exposed value, if that can be done."""
+    site, value = observed_draw
+    call = CALLS["rand" if site.loose else canonical(site.op)]  # a loose value is the stream itself
+    reveal = call.reveal_decomposed if site.decomposed else call.reveal
+    if value is None or reveal is None:
+        return None
+
+    def source(event: KernelDraw, given: Given) -> Tensor | None:
+        if event.call.kernel.family == "slopes":  # an in-place rrelu has overwritten its argument by now
+            given = Given((event.operand, *given.args[1:]), given.kwargs)
+        operand = given(0, "input", "self")
+        applied = event.call.kernel.family in ("mask", "slopes") and not site.decomposed and not site.loose
+        if applied and isinstance(operand, Tensor) and operand.shape != value.shape:
+            return None
+        return _fitted(reveal(value.to(event.call.device), given), event.shape)
+
+    return source
+
+
+def _fitted(stream: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    size = math.prod(shape)
+    if stream.numel() == size:
+        return stream.reshape(shape)
+    if not size or stream.numel() % size or not stream.is_floating_point():
+        return None
+    # Channel dropout: one number for all the trailing elements, any of which may tell it.
+    told = torch.nan_to_num(stream.reshape(size, -1), nan=-1.0).amax(1)
+    return told.masked_fill(told < 0, math.nan).reshape(shape)

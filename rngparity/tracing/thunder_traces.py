@@ -12,9 +12,9 @@ from thunder.core.trace import from_trace, tracectx
 from thunder.core.transform_common import Transform
 from thunder.core.transforms import add_transform
 
+from rngparity.core.blame import own_code
+from rngparity.core.draws import Exposure, Line, ObservedDraw, Site, chosen_draws, spread
 from rngparity.tracing.catalogue import CALLS, canonical, draws_with
-from rngparity.tracing.draw import Exposure, Line, Sighting, Site
-from rngparity.tracing.selection import chosen_draws, spread
 
 Symbol = Any  # a bound symbol: one call in a trace
 
@@ -33,7 +33,7 @@ def line_of(symbol: Symbol) -> Line | None:
 
 
 def _flattened(
-    symbol: Symbol, opened: bool, outer: Site | None = None
+    symbol: Symbol, decomposed: bool, outer: Site | None = None
 ) -> Iterator[tuple[Symbol, Site | None]]:
     """The symbol, or its parts if a draw must be reached inside it; each draw with its site."""
     if not holds_draw(symbol):
@@ -41,12 +41,14 @@ def _flattened(
         return
     if is_draw(symbol):
         call = CALLS.get(canonical(symbol.sym.name))
-        if outer or not (opened and call and call.reveal_opened and any(map(holds_draw, symbol.subsymbols))):
+        if outer or not (
+            decomposed and call and call.reveal_decomposed and any(map(holds_draw, symbol.subsymbols))
+        ):
             yield symbol, outer or Site(symbol.sym.name)
             return
-        outer = Site(symbol.sym.name, opened=True)
+        outer = Site(symbol.sym.name, decomposed=True)
     for part in symbol.subsymbols:
-        yield from _flattened(part, opened, outer)
+        yield from _flattened(part, decomposed, outer)
 
 
 def _live(symbols: list[Symbol]) -> set[int]:
@@ -86,8 +88,11 @@ class _Expose(Transform):  # type: ignore[misc]
         self.exposure = exposure
         self.traces: list[list[tuple[Site, int | None]]] = []
 
+    @own_code()
     def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
-        parts = [part for symbol in trace.bound_symbols for part in _flattened(symbol, self.exposure.opened)]
+        parts = [
+            part for symbol in trace.bound_symbols for part in _flattened(symbol, self.exposure.decomposed)
+        ]
         symbols = [symbol for symbol, _ in parts]
         sites = {position: site for position, (_, site) in enumerate(parts) if site}
         live = _live(symbols)
@@ -128,15 +133,17 @@ class _Expose(Transform):  # type: ignore[misc]
         return longer
 
 
-def exposed(jitted: Any, exposure: Exposure) -> tuple[Any, Callable[[Any], tuple[Any, list[Sighting], int]]]:
-    """A new jitted function, and how to split its result into outputs, sightings and a count of extras."""
+def exposed(
+    jitted: Any, exposure: Exposure
+) -> tuple[Any, Callable[[Any], tuple[Any, list[ObservedDraw], int]]]:
+    """A new jitted function, and how to split its result into outputs, draws and a count of extras."""
     transform = _Expose(exposure)
 
-    def split(result: Any) -> tuple[Any, list[Sighting], int]:
+    def split(result: Any) -> tuple[Any, list[ObservedDraw], int]:
         outputs, extras, trace = result
-        sightings = [
+        observed_draws = [
             (site, None if at is None else extras[at].detach()) for site, at in transform.traces[trace]
         ]
-        return outputs, sightings, len(extras)
+        return outputs, observed_draws, len(extras)
 
     return add_transform(jitted, transform=transform), split

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 from rngparity import simulator
-from rngparity.errors import ExecutorUnavailable
+from rngparity.core.errors import ExecutorUnavailable
 from rngparity.verification import measuring
 from rngparity.verification.comparing import Verification, compare
 

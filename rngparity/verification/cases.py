@@ -11,7 +11,7 @@ import torch
 from rngparity.backends.nvfuser_segments import recording_segments
 from rngparity.programs import Program, Step
 from rngparity.programs.fusion import lower
-from rngparity.verification.records import Output, Run
+from rngparity.verification.records import MeasuredRun, Output
 
 SEED = 2**40 + 20  # both words of the key matter
 # Absolute tolerances. A GPU's sine, cosine and logarithm are approximate, and it sums in another order.
@@ -58,11 +58,11 @@ _PROGRAMS = {
 }
 
 
-def run_all() -> dict[str, Run]:
+def run_all() -> dict[str, MeasuredRun]:
     return {name: _run(case) for name, case in _cases()}
 
 
-def _cases() -> Iterator[tuple[str, Callable[[], Run]]]:
+def _cases() -> Iterator[tuple[str, Callable[[], MeasuredRun]]]:
     for name, (draw, tolerance) in _EAGER_DRAWS.items():
         for shape in _EAGER_SHAPES:
             yield f"eager: {name} {shape}", partial(_eager, draw, shape, tolerance)
@@ -75,33 +75,33 @@ def _cases() -> Iterator[tuple[str, Callable[[], Run]]]:
         yield f"nvfuser: scaled noise, requires_grad={grad}", partial(_fused, _SCALED_NOISE, compile, grad)
 
 
-def _run(case: Callable[[], Run]) -> Run:
+def _run(case: Callable[[], MeasuredRun]) -> MeasuredRun:
     torch.cuda.manual_seed(SEED)
     try:
         return case()
     except Exception:
-        return Run(error=traceback.format_exc())
+        return MeasuredRun(error=traceback.format_exc())
 
 
-def _eager(draw: Callable[..., torch.Tensor], shape: tuple[int, ...], tolerance: float) -> Run:
+def _eager(draw: Callable[..., torch.Tensor], shape: tuple[int, ...], tolerance: float) -> MeasuredRun:
     # Twice, so that the second starts at an offset.
     outputs = tuple(_output(draw(shape, device="cuda"), tolerance) for _ in range(2))
-    return Run(outputs, _offset(), eager_size=math.prod(shape))
+    return MeasuredRun(outputs, _offset(), eager_size=math.prod(shape))
 
 
 def _fused(
     program: Program, compile: Callable[[], Callable[..., tuple[torch.Tensor, ...]]], grad: bool
-) -> Run:
+) -> MeasuredRun:
     compiled, args = compile(), [arg.cuda().requires_grad_(grad) for arg in program.args]
     with recording_segments() as fusions:
         results = [*compiled(*args), *compiled(*args)]
     if not fusions:
-        return Run(error="nvFuser ran no fusion")
+        return MeasuredRun(error="nvFuser ran no fusion")
     ops = [program.numbered_steps[value].op for value in program.outputs]
     tolerances = [{"uniform": EXACT, "normal": NORMAL}.get(op, ARITHMETIC) for op in ops]
     first_call = fusions[: len(fusions) // 2]
     segments = tuple(str(segment) for fusion in first_call for segment in fusion)
-    return Run(tuple(map(_output, results, tolerances * 2)), _offset(), segments)
+    return MeasuredRun(tuple(map(_output, results, tolerances * 2)), _offset(), segments)
 
 
 def _output(tensor: torch.Tensor, tolerance: float) -> Output:

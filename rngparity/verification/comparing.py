@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rngparity.verification.records import Device, Measurements, Output, Run
+from rngparity.verification.records import Device, MeasuredRun, Measurements, Output
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     name: str
     status: Literal["pass", "fail", "error", "skipped"]
     details: tuple[str, ...] = ()
@@ -24,7 +24,7 @@ class Verification:
     reference: Device
     simulated: Device
     versions: dict[str, str]
-    results: tuple[Result, ...]
+    results: tuple[CaseResult, ...]
 
     @property
     def ok(self) -> bool:
@@ -48,7 +48,7 @@ class Verification:
 
 def compare(reference: Measurements, simulated: Measurements) -> Verification:
     """The guard's checks are those that ran on the reference."""
-    missing = Run(error="the case did not run")
+    missing = MeasuredRun(error="the case did not run")
     results = [
         _compare_runs(
             name,
@@ -61,26 +61,28 @@ def compare(reference: Measurements, simulated: Measurements) -> Verification:
     for name, failure in reference.guard.items():
         passed = failure is None
         results.append(
-            Result(f"guard: {name}", "pass" if passed else "fail", () if passed else (str(failure),))
+            CaseResult(f"guard: {name}", "pass" if passed else "fail", () if passed else (str(failure),))
         )
     return Verification(reference.device, simulated.device, reference.versions, tuple(results))
 
 
-def _compare_runs(name: str, reference: Run, simulated: Run, max_threads: set[int]) -> Result:
+def _compare_runs(
+    name: str, reference: MeasuredRun, simulated: MeasuredRun, max_threads: set[int]
+) -> CaseResult:
     sides = {"the reference": reference, "the simulated device": simulated}
     if errors := tuple(f"on {side}: {run.error}" for side, run in sides.items() if run.error):
-        return Result(name, "error", errors)
+        return CaseResult(name, "error", errors)
     if len(max_threads) > 1 and reference.eager_size > min(max_threads):
-        return Result(
+        return CaseResult(
             name, "skipped", ("a draw this large depends on the card, and this one is not an H100's size",)
         )
     differences = tuple(_differences(reference, simulated))
-    return Result(
+    return CaseResult(
         name, "fail" if differences else "pass", differences, reference.segments, simulated.segments
     )
 
 
-def _differences(reference: Run, simulated: Run) -> Iterator[str]:
+def _differences(reference: MeasuredRun, simulated: MeasuredRun) -> Iterator[str]:
     """In each, the reference's value comes first."""
     if len(reference.segments) != len(simulated.segments):
         yield f"segment counts: {len(reference.segments)} and {len(simulated.segments)}"

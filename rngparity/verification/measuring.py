@@ -9,7 +9,7 @@ from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 from rngparity import simulator
-from rngparity.errors import RngParityError, UsageError
+from rngparity.core.errors import RngParityError, UsageError
 from rngparity.verification.records import Device, Measurements
 
 TIMEOUT_SECONDS = 1200
@@ -45,7 +45,7 @@ def _python(code: str) -> str:
 def _measure_here(simulated: bool, check_guard: bool, path: str) -> None:
     if simulated:
         simulator.install()
-    from rngparity.suite.cuda_guard import run_cuda_guard_checks
+    from rngparity.verification.guard_checks import run_cuda_guard_checks
 
     guard = run_cuda_guard_checks() if check_guard else {}
     from rngparity.verification import cases

@@ -24,7 +24,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     """One case on one device."""
 
     outputs: tuple[Output, ...] = ()
@@ -40,6 +40,6 @@ class Run:
 class Measurements:
     device: Device
     versions: dict[str, str]
-    runs: dict[str, Run]
+    runs: dict[str, MeasuredRun]
     guard: dict[str, str | None] = field(default_factory=dict)
     """Each of the guard's CUDA checks, and why it failed or None."""

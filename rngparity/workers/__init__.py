@@ -1,1 +1,1 @@
-"""Examining an executor somewhere else: on a GPU, on the simulated device, or under a timeout."""
+"""Worker processes, and copying a program and the caller's settings to one."""

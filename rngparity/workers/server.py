@@ -10,7 +10,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rngparity import simulator
-from rngparity.reporting.wording import describe
+from rngparity.core.errors import HarnessError, RngParityError
+from rngparity.core.wording import describe
+from rngparity.workers.process import WorkerFailure
 
 
 def _end_with(parent: int) -> None:
@@ -36,8 +38,10 @@ def serve(connection: Connection, simulated: bool) -> None:
             os.chdir(directory)
             emit("result", pickle.loads(task)(emit))
         except Exception as error:
-            emit("failure", f"the worker process could not run it: {describe(error)}")
+            is_users = isinstance(error, RngParityError) and not isinstance(error, HarnessError)
+            refusal = WorkerFailure(f"the worker process could not run it: {describe(error)}")
+            emit("failure", refusal if is_users else HarnessError.of(error))
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), simulated="simulated" in sys.argv[2:])
+    serve(Connection(int(sys.argv[1])), simulated=sys.argv[2] == "simulated")

@@ -2,6 +2,7 @@
 
 import io
 import marshal
+import pickle
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -14,13 +15,15 @@ import torch
 from torch import Tensor
 
 from rngparity import generators
+from rngparity.core.errors import UsageError
+from rngparity.core.wording import describe
 from rngparity.tracing.calls import is_standard_library
 from rngparity.tracing.flow import memory_of
 from rngparity.tracing.kernels import same_generator
 
 
 @dataclass(frozen=True, eq=False)
-class _Memory:
+class _SharedBytes:
     """Pickled once for all the tensors that share it."""
 
     data: bytes
@@ -60,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, to_cuda: bool) -> None:
         super().__init__(file)
         self._to_cuda = to_cuda
-        self._memory: dict[int, tuple[Tensor, _Memory]] = {}
+        self._memory: dict[int, tuple[Tensor, _SharedBytes]] = {}
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):  # cloudpickle would erase the file name, which names the draws
@@ -85,7 +88,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         if memory_of(tensor) not in self._memory:
             octets = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            memory = _Memory(octets.cpu().numpy().tobytes(), "cuda" if self._to_cuda else str(tensor.device))
+            memory = _SharedBytes(
+                octets.cpu().numpy().tobytes(), "cuda" if self._to_cuda else str(tensor.device)
+            )
             self._memory[memory_of(tensor)] = (tensor, memory)
         view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
         arguments = (
@@ -100,6 +105,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
+
+
+def loads(data: bytes) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:  # unpickling imports the user's modules, and runs their methods
+        raise UsageError(f"the program cannot be unpickled: {describe(error)}") from error
 
 
 def dumps(thing: Any, *, to_cuda: bool = False, sources: Iterable[Any] = ()) -> bytes:

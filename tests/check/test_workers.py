@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import rngparity
-from rngparity.workers.placement import simulated_worker
+from rngparity.checking.remote import simulated_worker
 
 X = torch.linspace(1, 2, 4).reshape(2, 2)
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from rngparity.backends.nvfuser_segments import Segment, is_recut
 from rngparity.backends.registry import BUILT_IN
+from rngparity.core.evidence import Segment, is_recut
 from rngparity.fuzzing import crashes
 from rngparity.fuzzing.cases import Kind
 from rngparity.fuzzing.decoding import decode, numbers_of

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from pinning_tools import first_key, needing, seeded
 
 from rngparity import pin
-from rngparity.pinning.philox_stream import block, philox
+from rngparity.pinning.common.philox_stream import block, philox
+from rngparity.pinning.dynamo import inductor
 from rngparity.simulator import philox as model
 
 KEY = 900450186894289455
@@ -148,11 +149,9 @@ def test_inductor_inlines_the_same_bits(in_cpp):
     from torch._inductor import config
     from torch._inductor.utils import run_and_get_code
 
-    from rngparity.pinning import inductor_lowering
-
     x = torch.ones(301, 103)
     with (
-        patch.object(inductor_lowering, "_writes_cpp", lambda _: in_cpp),
+        patch.object(inductor, "_writes_cpp", lambda _: in_cpp),
         config.patch(fx_graph_cache=in_cpp),
     ):
         (exact, rounded), (code,) = seeded(run_and_get_code, pin(every_form, "inductor", "philox"), x)
@@ -183,7 +182,7 @@ def test_the_extreme_words_stay_in_range(word):
     def words(key, offset, start, stop):
         return torch.tensor([[word, word, word, 0]]).expand(stop - start, 4)
 
-    with patch("rngparity.pinning.philox_stream._words_on_cpu", words):
+    with patch("rngparity.pinning.common.philox_stream._words_on_cpu", words):
         for unit, ranged, exponential, normal, integers in pin(extremes, "eager", "philox")():
             assert 0 <= unit.min() <= unit.max() < 1 and 1 <= ranged.min() <= ranged.max() < 3
             assert 0 < exponential.min() <= exponential.max() < math.inf and normal.isfinite().all()

@@ -16,8 +16,9 @@ if __name__ == "__main__":
 sys.path.insert(0, str(Path(__file__).parent))
 from given_streams import is_given_by
 
-from rngparity.backends.nvfuser_segments import Segment, SegmentsUnreadable, read_segments, recording_segments
-from rngparity.errors import UsageError
+from rngparity.backends.nvfuser_segments import SegmentsUnreadable, read_segments, recording_segments
+from rngparity.core.errors import UsageError
+from rngparity.core.evidence import Segment
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.fusion import lower
 from rngparity.programs.inputs import example_inputs

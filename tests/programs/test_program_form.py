@@ -8,7 +8,7 @@ import cloudpickle
 import pytest
 import torch
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.inputs import EXAMPLE_SOURCE, example_sources
 

@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 
-from rngparity.errors import UsageError
+from rngparity.core.errors import UsageError
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.evaluation import eager_stream, evaluate
 from rngparity.programs.inputs import LAYOUTS

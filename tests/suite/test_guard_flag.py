@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from rngparity.existing_tests.guarding import seed_for
+from rngparity.pytest_plugin.guarding import seed_for
 
 TESTS = """
     import json, os, random, unittest

@@ -6,12 +6,12 @@ import pytest
 from packaging.version import Version
 
 from rngparity import Draw, Finding, UsageError
+from rngparity.checking.known_faults import FILE, known_faults, parse
 from rngparity.properties import PROPERTIES
-from rngparity.reporting.report import ExecutorReport, Outcome
+from rngparity.report.results import ExecutorReport, Outcome
 from rngparity.suite.fixed import FIXED
 from rngparity.suite.generated import generated
-from rngparity.suite.judging import judge
-from rngparity.suite.known_faults import known_faults, parse
+from rngparity.suite.grading import judge
 from rngparity.suite.reported import REPORTED
 from rngparity.suite.rows import DEFAULT_ROWS, Row
 
@@ -40,8 +40,8 @@ programs = ["two_dropouts", "generated"]
 message = "Conflicting signature"
 """
 FAULTS = parse(LIST).faults
-THUNDER = Row("thunder", "thunder")
-EXPLICIT = Row("explicit", "nvfuser_direct", options={"offsets": "explicit"})
+THUNDER = Row("thunder")
+EXPLICIT = Row("nvfuser_direct+explicit")
 CRASH = "with grad: RuntimeError: Conflicting signature found"
 CRASHED = Outcome("error", reasons=(CRASH,), crashes=(CRASH,))
 
@@ -73,7 +73,7 @@ def test_a_listed_fault_is_known():
         (failed(op="rand_like"), {}),
         (failed(), {"property": "backward"}),
         (failed(), {"program": "unused_draw"}),
-        (failed(), {"row": Row("aot_eager", "aot_eager")}),
+        (failed(), {"row": Row("aot_eager")}),
         (failed(), {"row": THUNDER.pinned("eager")}),
         (failed(), {"row": EXPLICIT, "program": "generated"}),
         (CRASHED, {"row": THUNDER.pinned("eager")}),
@@ -149,7 +149,11 @@ def test_a_newer_torch_than_any_tested_has_the_faults_of_the_newest():
 )
 def test_a_bad_entry_is_refused(old, new, complaint):
     with pytest.raises(UsageError, match=complaint):
-        parse(LIST.replace(old, new))
+        parse(LIST.replace(old, new), FIXED)
+
+
+def test_the_list_names_only_programs_that_the_suite_has():
+    assert parse(FILE.read_text(), [*FIXED, *REPORTED]) == known_faults()
 
 
 def test_the_default_run_has_a_program_for_each_kind_of_fault():

@@ -104,7 +104,8 @@ def test_the_suite_fails_unless_some_program_was_cut_differently(project):
         "one_kernel.py",
         """
         from dataclasses import replace
-        from rngparity.programs import Program, Step
+        from rngparity.programs import Program
+        from rngparity.programs import Step
         from rngparity.suite.fixed import FIXED
 
         program = Program(((8, 16),), (Step("uniform", (0,)), Step("mul", (0, 1))), (2,))

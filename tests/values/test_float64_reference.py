@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from value_faults import honest, noise, said, values
 
-from rngparity.numerics.float64 import Float64
+from rngparity.compare.float64 import Float64
 
 X, W = noise(6, 8), noise(8, 8, seed=1)
 

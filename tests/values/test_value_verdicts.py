@@ -19,7 +19,7 @@ from value_faults import (
 )
 
 import rngparity
-from rngparity.numerics.variations import vary
+from rngparity.compare.reference_runs import vary
 
 X, W = noise(16, 24), noise(24, 24, seed=1) / 5
 

@@ -1,0 +1,228 @@
+"""`check`, `assert_parity` and `draws`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from os import PathLike
+from typing import Any
+
+import torch
+
+from rngparity import simulator
+from rngparity.backends import registry
+from rngparity.backends.executor import Executor
+from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
+from rngparity.checking.remote import examine_remotely, is_remote
+from rngparity.checking.widening import widened
+from rngparity.core.draws import Draw
+from rngparity.core.errors import ParityError, UsageError
+from rngparity.core.wording import describe, unknown
+from rngparity.generators import checked_seed
+from rngparity.judging.eager_failures import refusal_of
+from rngparity.pinning.executors import as_executor, pinned
+from rngparity.properties import PROPERTIES
+from rngparity.report.accepted import read_accepted
+from rngparity.report.progress import progress_bar
+from rngparity.report.report import Report
+from rngparity.report.results import ExecutorReport
+from rngparity.running.inputs import Inputs, inputs_by_call
+from rngparity.running.reference import Reference, failure_in_eager, reference_for
+from rngparity.workers.process import Worker
+
+Executors = Iterable[str | Executor] | str | Executor
+
+
+def check(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    executors: Executors | None = None,
+    properties: Iterable[str] | None = None,
+    seed: int = 0,
+    require_eager: bool = False,
+    pin: str | None = None,
+    timeout: float | None = None,
+    widen: torch.dtype | None = None,
+    accepted: str | PathLike[str] | None = None,
+) -> Report:
+    """Check that executors keep their promises about the random numbers of `fn`.
+
+    Arguments, parameters, gradients, buffers, generators and compile caches are left as they were.
+
+    Args:
+        fn: A function or an `nn.Module`. It may take and return any pytree.
+        args: A tuple, one tensor, or a function from the number of the call (0, 1, 2) to a fresh tuple.
+        kwargs: Keyword arguments for `fn`.
+        executors: `Executor` objects, or names as `rngparity.executor` takes them. None means every
+            available one that runs by default.
+        properties: The names of the properties to check. None means all.
+        seed: The first of the seeds that are tried.
+        require_eager: Hold every executor to eager's numbers, those with numbers of their own too.
+        pin: Check the pinned form of each executor: "eager" or "philox".
+        timeout: Seconds for each executor. It then runs in a worker process, so that a hang or a
+            segfault is only that executor's `error`.
+        widen: Check with the narrower float arguments, parameters and buffers in this dtype, and without
+            the caller's autocast. `values` then sees errors that 16-bit rounding would hide.
+        accepted: A TOML file of findings that do not count against `report.ok`.
+    """
+    _require_plain_callable(fn)
+    options = CheckOptions(
+        _properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout)
+    )
+    acceptances = () if accepted is None else tuple(read_accepted(accepted, list(PROPERTIES)))
+    chosen, unavailable = _executors(executors, fn)
+    if pin is not None:
+        chosen = [pinned(executor, pin) for executor in chosen]
+    inputs: Sequence[Inputs] = inputs_by_call(args, kwargs)
+
+    reports: dict[str, ExecutorReport] = {}
+    with ExitStack() as stack:
+        progress_of = stack.enter_context(progress_bar(len(chosen) * len(options.properties)))
+        inputs = stack.enter_context(widened(fn, inputs, widen))
+        may_fail = any(PROPERTIES[name].if_eager_fails for name in options.properties)
+        reference = stack.enter_context(reference_for(fn, inputs, options.seed, may_fail=may_fail))
+        misuse = _misuse(reference)
+        worker = stack.enter_context(closing(Worker(simulated=simulator.is_installed())))
+        for executor in chosen:
+            progress = progress_of(executor.name)
+            if outcome := obstacle(reference, executor, options):
+                reports[executor.name] = unexamined(executor, options, outcome)
+            elif is_remote(reference, executor, options):
+                reports[executor.name] = examine_remotely(reference, executor, options, progress, worker)
+            else:
+                reports[executor.name] = examine(reference, executor, options, progress)
+        found = () if reference.failure else tuple(reference.recording(reference.base).draws)
+    notes = list(_notes(reference))
+    if widen is not None:
+        notes.append(f"It was checked in {widen}, not in its own dtypes.")
+    checked = tuple(options.properties)
+    others = tuple(name for name in PROPERTIES if name not in checked)
+    report = Report(
+        _name(fn), options.seed, checked, reports, found, tuple(notes), unavailable, acceptances, others
+    )
+    if misuse is not None and not report.findings:
+        raise failure_in_eager(misuse) from misuse
+    return report
+
+
+def assert_parity(
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    executors: Executors,
+    properties: Iterable[str] | None = None,
+    seed: int = 0,
+    require_eager: bool = False,
+    pin: str | None = None,
+    timeout: float | None = None,
+    widen: torch.dtype | None = None,
+    accepted: str | PathLike[str] | None = None,
+) -> Report:
+    """`check`, raising `ParityError` unless the report is ok.
+
+    The executors must be named, so that a test cannot pass by the absence of one.
+    """
+    __tracebackhide__ = True
+    if executors is None:
+        raise UsageError("assert_parity needs its executors named, as in executors=['inductor']")
+    report = check(
+        fn,
+        args,
+        kwargs,
+        executors=executors,
+        properties=properties,
+        seed=seed,
+        require_eager=require_eager,
+        pin=pin,
+        timeout=timeout,
+        widen=widen,
+        accepted=accepted,
+    )
+    if not report.ok:
+        raise ParityError(report)
+    return report
+
+
+def draws(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Draw]:
+    """The draws of one eager call of `fn`, in program order. Nothing is left changed."""
+    _require_plain_callable(fn)
+    with reference_for(fn, inputs_by_call(args, kwargs, calls=1), seed=0, first_mode_only=True) as reference:
+        return list(reference.recording(reference.base).draws)
+
+
+def _misuse(reference: Reference) -> BaseException | None:
+    """A failure in eager that the data did not cause. It is the caller's, unless an executor hides it."""
+    failure = reference.failure
+    if isinstance(failure, TypeError | NameError | AttributeError | ImportError):  # not worth a compile
+        raise failure_in_eager(failure) from failure
+    return None if failure is None or refusal_of(reference).about_values else failure
+
+
+def _require_plain_callable(fn: Any) -> None:
+    if not callable(fn) or inspect.isclass(fn):
+        kind = "the class " if inspect.isclass(fn) else ""
+        raise UsageError(f"fn must be a function or an nn.Module, not {kind}{fn!r:.80}")
+    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
+        raise UsageError(f"{_name(fn)} is a generator or coroutine function: calling it runs nothing")
+    if (hasattr(fn, "_torchdynamo_orig_callable") and hasattr(fn, "get_compiler_config")) or hasattr(
+        fn, "_lc_cd"
+    ):
+        raise UsageError("fn is compiled already: pass the original, and name the compiler in executors=")
+
+
+def _name(fn: Any) -> str:
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _listed(given: Any, what: str) -> list[Any]:
+    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not items:
+        raise UsageError(f"{what} is empty, so nothing would be checked; None means all")
+    return items
+
+
+def _properties(given: Iterable[str] | None) -> list[str]:
+    names = list(PROPERTIES) if given is None else _listed(given, "properties")
+    for name in names:
+        if not isinstance(name, str) or name not in PROPERTIES:
+            raise UsageError(
+                f"{unknown('property', name, PROPERTIES)} The properties: {', '.join(PROPERTIES)}"
+            )
+    return [name for name in PROPERTIES if name in names]
+
+
+def _timeout(given: Any) -> float | None:
+    if given is not None and (
+        isinstance(given, bool) or not isinstance(given, int | float) or not 0 < given < math.inf
+    ):
+        raise UsageError(f"timeout must be a positive number of seconds, or None, not {given!r}")
+    return None if given is None else float(given)
+
+
+def _executors(given: Executors | None, fn: Any) -> tuple[list[Executor], dict[str, str]]:
+    if given is None:
+        reasons = {name: registry.unavailable_reason(name) for name in registry.default_names()}
+        available = [as_executor(name) for name, reason in reasons.items() if reason is None]
+        fitting = [each for each in available if not each.refuses(fn)]
+        return fitting, {name: reason for name, reason in reasons.items() if reason}
+    chosen = [as_executor(each) for each in _listed(given, "executors")]
+    names = [each.name for each in chosen]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"two executors are called {twice[0]!r}: give one another name, or a label=")
+    return chosen, {}
+
+
+def _notes(reference: Reference) -> Iterator[str]:
+    if reference.failure is not None:
+        yield f"The function fails in eager PyTorch: {describe(reference.failure)}"
+        return
+    found = reference.recording(reference.base).draws
+    if not found:
+        is_eval = getattr(reference.subject.fn, "training", True) is False
+        yield "The function makes no random draws." + (" The module is in eval mode." if is_eval else "")
+    for draw in found:
+        if not draw.was_seen:
+            yield f"The {draw.generator} generator moved with no draw to account for it (draw {draw.index})."

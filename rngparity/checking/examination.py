@@ -1,0 +1,142 @@
+"""Checking one program under one executor, in this process."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from rngparity import simulator
+from rngparity.backends.executor import Executor
+from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.core.draws import Draw
+from rngparity.core.errors import HarnessError
+from rngparity.core.verdicts import Status
+from rngparity.judging.property import needs_draws
+from rngparity.judging.result import PropertyResult, Topic
+from rngparity.properties import PROPERTIES
+from rngparity.report.findings import Finding
+from rngparity.report.progress import Progress
+from rngparity.report.results import ExecutorReport, Outcome
+from rngparity.running.reference import Reference
+from rngparity.running.subject import Conditions
+from rngparity.running.trial import Crash, Trial
+from rngparity.tracing.replay import align
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """What to ask of each executor."""
+
+    properties: Sequence[str]
+    seed: int
+    require_eager: bool
+    timeout: float | None
+
+
+def unexamined(
+    executor: Executor, options: CheckOptions, outcome: Outcome, device: str | None = None
+) -> ExecutorReport:
+    """The report of an executor that never ran, with one outcome for every property."""
+    outcomes = dict.fromkeys(options.properties, outcome)
+    return ExecutorReport(executor.name, outcomes, executor.is_reference, device, "not run")
+
+
+def obstacle(reference: Reference, executor: Executor, options: CheckOptions) -> Outcome | None:
+    """The outcome of every property, if running the executor would show nothing or must not be tried."""
+    if reason := executor.refuses(reference.subject.fn):
+        return Outcome(Status.SKIPPED, reasons=(reason,))
+    trial, properties = Trial(reference, executor), [PROPERTIES[name] for name in options.properties]
+    if reference.failure is not None:
+        return None  # `check` has raised, unless some property can judge such a program
+    if all(needs_draws in each.needs for each in properties) and (reason := needs_draws(trial)):
+        return Outcome(Status.SKIPPED, reasons=(reason,))
+    if not reference.memo(_is_reproducible, lambda: _is_reproducible(reference)):
+        reason = (
+            "in eager itself, one seed gives different outputs: the function has state or a source of "
+            "randomness that rngparity cannot reset"
+        )
+        return Outcome(Status.INCONCLUSIVE, reasons=(reason,))
+    return None
+
+
+def _is_reproducible(reference: Reference) -> bool:
+    comparator, seed = stream_comparator(reference, reference.base), reference.seed
+    first, second = (reference.run_under(seed, Conditions(reference.base)).values for _ in range(2))
+    if comparator.compare(first, second, seed, first, quick=True).exact:
+        return True
+    # Atomics on a GPU round differently each time. The comparator alone would take any variation for noise.
+    are_close = all(
+        value.shape == second[name].shape and torch.allclose(value, second[name], rtol=1e-4, equal_nan=True)
+        for name, value in first.items()
+    )
+    return are_close and comparator.compare(first, second, seed, first).verdict is Verdict.SAME
+
+
+def device_name(reference: Reference) -> str | None:
+    if not reference.subject.is_on_cuda:
+        return None
+    return simulator.DEVICE_NAME if simulator.is_installed() else torch.cuda.get_device_name()
+
+
+def examine(
+    reference: Reference, executor: Executor, options: CheckOptions, progress: Progress
+) -> ExecutorReport:
+    device = device_name(reference)
+    trial = Trial(
+        reference,
+        executor,
+        require_eager=options.require_eager,
+        on_compile=lambda variant: progress.compiling(str(variant)),
+    )
+    outcomes: dict[str, Outcome] = {}
+    earlier: list[tuple[Topic, Finding]] = []
+    for name in sorted(options.properties, key=lambda name: PROPERTIES[name].topic is Topic.ARITHMETIC):
+        result = PropertyResult(trial, name, PROPERTIES[name].topic, device, tuple(earlier))
+        PROPERTIES[name].judge(trial, result)
+        outcomes[name] = result.outcome()
+        earlier += [(PROPERTIES[name].topic, finding) for finding in outcomes[name].findings]
+        progress.finished(name, outcomes[name])
+
+    coverage, left = _coverage(trial)
+    notes = tuple(
+        f"eager's {op} is seeded here, but its numbers are not a GPU's"
+        for op in simulator.take_unmodelled_draws()
+    )
+    segments = {
+        str(variant): tuple(tuple(map(str, fusion)) for fusion in cuts)
+        for variant, cuts in trial.cuts().items()
+    }
+    outcomes = {name: outcomes[name] for name in options.properties}
+    return ExecutorReport(
+        executor.name,
+        outcomes,
+        executor.is_reference,
+        device,
+        coverage,
+        left,
+        len(trial.compiles),
+        segments,
+        notes,
+    )
+
+
+def _coverage(trial: Trial) -> tuple[str, tuple[tuple[Draw, str], ...]]:
+    """How much the executor compiled, and the draws that it left to another."""
+    if not trial.compiles:
+        return "not run", ()
+    if trial.reference.failure is not None:
+        return "run to see whether it raises, as eager does", ()
+    recording = trial.reference.recording(trial.baseline.grad)
+    try:
+        evidence = trial.run(trial.baseline, trial.reference.seed).evidence
+        observed = trial.watched(trial.baseline).evidence.observed_draws if evidence.has_graphs else []
+    except Crash:
+        return "did not run", ()
+    except HarnessError as bug:
+        return f"unknown, because of {bug}", ()
+    left = {index: "eager" for index, (site, _) in align(recording, observed).items() if site.loose}
+    for (line, whom), count in Counter(evidence.coverage.delegated).items():
+        there = [index for index, kernel in recording.kernels.items() if line in kernel.stack]
+        left |= dict.fromkeys(there[:count], whom)
+    return evidence.coverage.summary, tuple((recording.draws[index], left[index]) for index in sorted(left))

@@ -1,0 +1,57 @@
+"""The `rngparity` command. It exits with 0 when all is well, 1 on findings, and 2 on misuse."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from rngparity.cli import check, demo, doctor, fuzz, simulate, verify_gpu
+from rngparity.cli.common import CLEAN, FINDINGS, INTERRUPTED, MISUSE
+from rngparity.core.errors import HarnessError, RngParityError, UsageError
+
+COMMANDS = {
+    "check": check,
+    "doctor": doctor,
+    "demo": demo,
+    "fuzz": fuzz,
+    "simulate": simulate,
+    "verify-gpu": verify_gpu,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        options = _parser().parse_args(argv)
+        status: int = options.run(options)
+    except HarnessError as bug:  # nothing was shown to be well, and the user did nothing wrong
+        print(f"rngparity: {bug}", file=sys.stderr)
+        return FINDINGS
+    except RngParityError as error:
+        print(f"rngparity: error: {error}", file=sys.stderr)
+        return MISUSE
+    except SystemExit as leaving:  # argparse has printed the help or the version
+        if leaving.code:
+            raise
+        return CLEAN
+    except KeyboardInterrupt:
+        print("rngparity: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="rngparity", description="Check the random numbers of compiled PyTorch.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"rngparity {version('rngparity')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        summary = module.__doc__
+        module.declare(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser

@@ -1,0 +1,33 @@
+"""Compare the simulated device with this machine's GPU."""
+
+import argparse
+import json
+from pathlib import Path
+
+from rngparity.cli.common import CLEAN, FINDINGS, require_writable, write
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default="verify-gpu.json",
+        help="where to write JSON (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--no-gpu",
+        action="store_true",
+        help="put the simulated device on both sides: this tries the command, and verifies nothing",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from rngparity.verification import verify
+
+    require_writable(options.output)
+    verification = verify(real_gpu=not options.no_gpu)
+    print(verification)
+    write(options.output, json.dumps(verification.to_dict(), indent=2))
+    return CLEAN if verification.ok else FINDINGS

@@ -1,0 +1,1 @@
+"""Telling a real difference between two runs from rounding or chance."""

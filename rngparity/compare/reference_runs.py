@@ -1,0 +1,255 @@
+"""One call made four ways with the same inputs and streams: by the executor, and in plain, jittered and
+float64 eager.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rngparity.compare.distance import identical
+from rngparity.compare.float64 import Float64, NoReference
+from rngparity.compare.metadata import CallMetadata, aliases_of, form_of
+from rngparity.compare.rounding import Jitter
+from rngparity.core.blame import Raised
+from rngparity.core.evidence import Evidence
+from rngparity.core.trees import tensors_of
+from rngparity.running.inputs import Inputs
+from rngparity.running.reference import Context, Reference
+from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject, Values, frozen, gradient_name
+from rngparity.running.variants import Grad
+from rngparity.tracing.flow import is_dense
+from rngparity.tracing.kernels import KernelDraw
+from rngparity.tracing.replay import Replay, StreamSource
+
+_MOST_BEND = 0.5
+"""Up to 2/3 the bend keeps the order of the values."""
+
+
+def vary(arguments: Iterable[Tensor], parameters: Iterable[Tensor], variation: int) -> None:
+    """Edit the tensors in place, in the same way for the same variation. Number 0 leaves them alone."""
+    if variation:
+        generator = torch.Generator().manual_seed(variation)
+        for tensor in arguments:
+            _vary(tensor, generator, shuffle=variation % 2 == 0)
+        for tensor in parameters:
+            _vary(tensor, generator, shuffle=False)
+
+
+def _vary(tensor: Tensor, generator: torch.Generator, shuffle: bool) -> None:
+    if not is_dense(tensor) or not tensor.is_floating_point() or 0 in tensor.stride():
+        return
+    values = tensor.detach().to("cpu", torch.float64 if tensor.itemsize == 8 else torch.float32)
+    finite = values.nan_to_num(0, 0, 0)
+    if not finite.frac().any():
+        return
+    bend = _MOST_BEND * (2 * float(torch.rand((), generator=generator, device="cpu")) - 1)
+    varied = _bend(finite, bend).add_(values)
+    if shuffle and not _is_sorted(values):
+        free = finite != 0
+        varied[free] = varied[free][torch.randperm(int(free.sum()), generator=generator, device="cpu")]
+    tensor.data.copy_(varied)
+
+
+def _bend(values: Tensor, bend: float) -> Tensor:
+    """What to add to the values so that they keep their order, and the lowest, the highest and zero stay."""
+    low, high = map(float, values.aminmax())
+    if not 0 < high - low < torch.finfo(values.dtype).max:
+        return torch.zeros_like(values)
+    hump = (values - low).div_(high - low).mul_(high - values)
+    return hump.div_(max(-low, high)).mul_(values).mul_(bend)
+
+
+def _is_sorted(values: Tensor) -> bool:
+    steps = values.diff()
+    return bool(steps.numel() and ((steps >= 0).all() or (steps <= 0).all()))
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """Which call is made. Variation 0 has the inputs as they were given."""
+
+    grad: Grad
+    call: int
+    seed: int
+    variation: int = 0
+    backward: bool = False
+
+    @property
+    def varies_parameters(self) -> bool:
+        """Only where they get gradients. Elsewhere a compiler may have folded them into constants."""
+        return self.backward and self.variation > 0
+
+    def conditions(
+        self,
+        subject: Subject,
+        before: Callable[[Inputs, dict[str, Tensor]], None] = lambda inputs, leaves: None,
+        after: Callable[[Inputs, dict[str, Any]], None] = lambda inputs, outputs: None,
+    ) -> Conditions:
+        """`before` and `after` are shown the real tensors on either side of the forward pass."""
+
+        def around(invoke: Invoke, leaves: dict[str, Tensor]) -> Invoke:
+            def varied(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+                parameters = [leaf for leaf in leaves.values() if id(leaf) in subject.captured.tensors]
+                vary(tensors_of((args, kwargs)), parameters if self.varies_parameters else [], self.variation)
+                before((args, kwargs), leaves if self.backward else {})
+                outputs, evidence = invoke(args, kwargs)
+                after((args, kwargs), outputs)
+                return outputs, evidence
+
+            return varied
+
+        return Conditions(self.grad, self.call, nullcontext if self.backward else None, around=around)
+
+
+@dataclass(frozen=True)
+class ObservedCall:
+    """Attributes:
+    tensors: The outputs, what was written to, and the gradients; zeros for one that is None.
+    without_gradient: The gradients that are None.
+    """
+
+    run: Run
+    tensors: Values
+    metadata: CallMetadata
+    without_gradient: frozenset[str]
+
+
+def observe(subject: Subject, spec: CallSpec, call: Callable[[Conditions], Run]) -> ObservedCall:
+    """Make the call through `call`, and note what the frozen values of a run do not show."""
+    captured = subject.captured
+    held = {captured.name(saved): saved.tensor for saved in captured.tensors.values()}
+    arguments, former, leaves = Values(), Values(), Values()
+    forms, aliases = {}, set[tuple[str, str]]()
+
+    def before(inputs: Inputs, differentiable: Values) -> None:
+        arguments.update(subject.named_inputs(inputs))
+        former.update({name: frozen(tensor) for name, tensor in arguments.items()})
+        leaves.update({gradient_name(name): leaf for name, leaf in differentiable.items()})
+
+    def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
+        forms.update({name: form_of(v) for name, v in (outputs | subject.side_effects(inputs)).items()})
+        aliases.update(aliases_of(outputs, arguments | held))
+
+    run = call(spec.conditions(subject, before, after))
+    written = {name for name, tensor in arguments.items() if not identical(frozen(tensor), former[name])}
+    if not spec.varies_parameters:
+        written |= set(map(captured.name, captured.written()))
+    gradients = run.gradients or {name: frozen(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
+    return ObservedCall(
+        run,
+        run.values | gradients,
+        CallMetadata(forms, frozenset(aliases), frozenset(written)),
+        frozenset(name for name, leaf in leaves.items() if leaf.grad is None or not run.gradients),
+    )
+
+
+class Diverged(Exception):
+    """The streams cannot be had, or with them eager fails or makes other draws than those recorded."""
+
+
+class EagerReplay:
+    """Eager PyTorch on one spec, with the streams of `sources` in the place of its own.
+
+    Attributes:
+        plain: What it gives.
+    """
+
+    def __init__(
+        self, reference: Reference, spec: CallSpec, start: Start, sources: Mapping[int, StreamSource]
+    ) -> None:
+        self._reference, self._spec, self._start = reference, spec, start
+        self._recording = reference.recording(spec.grad, spec.call, spec.seed)
+        self._conditions = spec.conditions(reference.subject)
+        replay = Replay(self._recording, sources)
+        try:
+            self.plain = observe(reference.subject, spec, partial(self._run, self._if_needed(replay)))
+        except Raised as error:
+            raise Diverged(str(error)) from error
+        if replay.diverged and sources:
+            raise Diverged("it makes other draws")
+        self._streams = {} if replay.diverged else replay.streams
+        self._given = {index: stream for index, stream in self._streams.items() if index in sources}
+
+    @cached_property
+    def untold(self) -> dict[str, Tensor]:
+        """The elements that depend on what no exposure tells: a dropout's mask where its input is zero."""
+        if not any(stream.isnan().any() for stream in self._given.values()):
+            return {}
+        other, plain = self._tensors(self._replay(self._given, fill=0.0), nullcontext), self.plain.tensors
+        shared = [name for name in plain if name in other and other[name].shape == plain[name].shape]
+        masks = {name: ~torch.isclose(other[name], plain[name], 0, 0, equal_nan=True) for name in shared}
+        return {name: mask for name, mask in masks.items() if mask.any()}
+
+    def jittered(self, jitter: Jitter) -> Values:
+        """Eager's own draws are made anew, as rounding may tip one whose parameters were computed."""
+        return self._tensors(self._replay(self._given), lambda: jitter)
+
+    def in_float64(self) -> Values:
+        """Raises `NoReference`."""
+        for recorded in self._recording.kernels.values():
+            if recorded.kernel.kernel.family == "hidden":
+                raise NoReference(
+                    f"the numbers of draw {recorded.draw.index} never leave {recorded.kernel.op}"
+                )
+        try:
+            return self._twins(Float64(decides=True))
+        except NoReference:
+            return self._twins(Float64(decides=False))
+
+    def _twins(self, mode: Float64) -> Values:
+        subject, exact, leaves = self._reference.subject, Values(), Values()
+
+        def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
+            for name, value in (outputs | subject.side_effects(inputs)).items():
+                exact[name] = frozen(mode.wide(value) if isinstance(value, Tensor) else value)
+
+        conditions = self._spec.conditions(subject, lambda _, found: leaves.update(found), after)
+        try:
+            # Every draw is written anew, so that a kernel that also applies its numbers does so in float64.
+            self._run(self._replay(self._streams), conditions, mode.running)
+        except Raised as error:
+            raise NoReference(mode.failure or f"the program fails beside it ({error})") from error
+        if mode.failure is not None:
+            raise NoReference(mode.failure)
+        for name, leaf in leaves.items():
+            is_none = leaf.grad is None or gradient_name(name) in self.plain.without_gradient
+            gradient = torch.zeros_like(leaf) if is_none else leaf.grad
+            assert gradient is not None
+            exact[gradient_name(name)] = frozen(mode.wide(gradient))
+        if any(name not in exact or exact[name].shape != t.shape for name, t in self.plain.tensors.items()):
+            raise NoReference("in float64 the program takes another path")
+        return exact
+
+    def _if_needed(self, replay: Replay) -> Replay | None:
+        return replay if self._recording.kernels else None
+
+    def _replay(self, streams: Mapping[int, Tensor], fill: float = 1.0) -> Replay | None:
+        sources = {index: partial(_stream, stream) for index, stream in streams.items()}
+        return self._if_needed(Replay(self._recording, sources, fill))
+
+    def _tensors(self, replay: Replay | None, mode: Context) -> Values:
+        run = self._run(replay, self._conditions, mode)
+        return run.values | run.gradients
+
+    def _run(self, replay: Replay | None, conditions: Conditions, mode: Context = nullcontext) -> Run:
+        @contextmanager
+        def both(replaying: Context) -> Iterator[None]:
+            with mode(), replaying():  # in this order, the mode also sees the streams being written
+                yield
+
+        forward, backward = (replay.forward, replay.backward) if replay else (nullcontext, nullcontext)
+        if conditions.backward is not None:
+            conditions = replace(conditions, backward=partial(both, backward))
+        return self._reference.run_under(self._start, conditions, partial(both, forward))
+
+
+def _stream(stream: Tensor, event: KernelDraw, _: object) -> Tensor:
+    """As the result of an op, which jitter moves: a fused kernel may use a draw before it is rounded."""
+    own = event.call.stream(event.result)
+    assert own is not None
+    return stream.to(own.dtype) * 1 if own.is_floating_point() else stream

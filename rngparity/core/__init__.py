@@ -1,0 +1,1 @@
+"""The errors, records and small tools that every layer uses. Importing this package does not import torch."""

@@ -1,0 +1,69 @@
+"""Whose fault an exception is.
+
+Every call into a program or an executor goes through `under_test`, which turns what they raise into `Raised`.
+Any other exception is therefore a bug of ours. Where they call back into us, `own_code` marks that as ours.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rngparity.core.errors import HarnessError, RngParityError
+from rngparity.core.wording import describe
+
+T = TypeVar("T")
+
+_PACKAGE = Path(__file__).parents[1]
+_OURS = f"{_PACKAGE}/"
+_PROGRAMS_TO_CHECK = tuple(f"{_PACKAGE / name}/" for name in ("suite", "cli", "verification"))
+_SLIPS = (AssertionError, AttributeError, KeyError, NameError, StopIteration)
+"""Torch's kernels raise none of these, so one that begins in our frame is not merely passing through it."""
+
+
+class Raised(Exception):
+    """The program or the executor raised `error`."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(describe(error))
+        self.error = error
+
+
+def is_harness(file: str) -> bool:
+    """Whether the source file is rngparity's, other than the programs that it brings along to be checked."""
+    return file.startswith(_OURS) and not file.startswith(_PROGRAMS_TO_CHECK)
+
+
+def under_test(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a program or an executor. Raises `Raised`, or `HarnessError` if we failed inside the call."""
+    try:
+        return function(*args, **kwargs)
+    except (Exception, SystemExit) as error:
+        if (bug := _bug_behind(error)) is not None:
+            raise HarnessError.of(bug) from bug.__cause__
+        raise Raised(error) from error
+
+
+@contextmanager
+def own_code() -> Iterator[None]:
+    """A block or, as a decorator, a function in which whatever goes wrong by accident is a `HarnessError`."""
+    try:
+        yield
+    except RngParityError:
+        raise
+    except Exception as error:
+        raise HarnessError.of(error) from error
+
+
+def _bug_behind(error: BaseException | None) -> BaseException | None:
+    """Compilers wrap what their callbacks raise, so the whole chain is searched."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        began_in_harness = bool(files) and files[-1] != __file__ and is_harness(files[-1])
+        if isinstance(error, HarnessError) or (isinstance(error, _SLIPS) and began_in_harness):
+            return error
+        error = error.__cause__ or error.__context__
+    return None

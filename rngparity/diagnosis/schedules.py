@@ -1,0 +1,138 @@
+"""Guesses at how an executor used the generator: which draws it made, in what order, and in what sample."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rngparity.backends.stream_models import (
+    EAGER,
+    StreamModel,
+    Style,
+    as_eager,
+)
+from rngparity.tracing.kernels import state_bytes
+from rngparity.tracing.recording import Recording
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The draws in the order in which they took from the generator. A draw's place is its stream's number.
+
+    Attributes:
+        merged: Pairs of a draw that was not made, and the draw whose numbers it got.
+    """
+
+    slots: tuple[tuple[int, StreamModel], ...]
+    merged: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def places(self) -> dict[int, int]:
+        places = {index: place for place, (index, _) in enumerate(self.slots)}
+        return places | {copy: places[original] for copy, original in self.merged}
+
+    @property
+    def models(self) -> dict[int, StreamModel]:
+        models = dict(self.slots)
+        return models | {copy: models[original] for copy, original in self.merged}
+
+    def draw(self, recording: Recording) -> tuple[dict[int, Tensor], set[bytes]]:
+        """Move the generators through the schedule. Gives the streams, and the states that were used."""
+        streams, used = {}, set()
+        for index, model in self.slots:
+            recorded = recording.kernels[index]
+            if 0 not in recorded.draw.shape:
+                used.add(state_bytes(recorded.kernel.generator))
+            if (stream := model.sample(recorded)) is not None:
+                streams[index] = stream
+        return streams | {copy: streams[source] for copy, source in self.merged if source in streams}, used
+
+
+def schedulable(recording: Recording) -> list[int]:
+    return [index for index, recorded in recording.kernels.items() if recorded.draw.is_torchs]
+
+
+def in_eager_order(indices: Sequence[int]) -> Schedule:
+    return Schedule(tuple((index, EAGER) for index in indices))
+
+
+def guesses(recording: Recording, live: frozenset[int], styles: Sequence[Style]) -> Iterator[Schedule]:
+    """Schedules, the least disturbed first. Moves the generators."""
+    every = schedulable(recording)
+    used = [index for index in every if index in live]
+    choices = dict.fromkeys(tuple(style.model_of(recording.kernels[i]) for i in every) for style in styles)
+
+    def styled(order: Sequence[int], merged: tuple[tuple[int, int], ...] = ()) -> Iterator[Schedule]:
+        for choice in choices:
+            models = dict(zip(every, choice, strict=True))
+            yield Schedule(tuple((index, models[index]) for index in order), merged)
+
+    sets = [used, every] if used != every else [used]
+    for order in sets:
+        yield from styled(order)
+    twins = [(b, a) for a, b in itertools.combinations(used, 2) if _alike(recording, a, b)]
+    every_twin = tuple(dict(reversed(twins)).items())
+    for merged in dict.fromkeys(filter(None, [every_twin, *((pair,) for pair in twins[:8])])):
+        yield from styled([index for index in used if index not in dict(merged)], merged)
+    for order in sets:
+        for permutation in itertools.islice(itertools.permutations(order), 1, None):
+            yield from styled(permutation)
+
+
+def _alike(recording: Recording, a: int, b: int) -> bool:
+    first, second = recording.kernels[a], recording.kernels[b]
+    same_kind = first.kernel.kernel.family == second.kernel.kernel.family
+    return same_kind and first.draw.shape == second.draw.shape
+
+
+def same_stream(a: Tensor, b: Tensor) -> bool:
+    """Equal but for rounding, wherever both are known."""
+    if a.shape != b.shape:
+        return False
+    eps = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t in (a, b))
+    a, b = a.cpu().double(), b.cpu().double()
+    close = torch.isclose(a, b, rtol=max(2 * eps, 1e-5), atol=max(2 * eps, 1e-5))
+    return bool((close | a.isnan() | b.isnan()).all())
+
+
+def decode(
+    recording: Recording, streams: Mapping[int, Tensor], live: frozenset[int], styles: Sequence[Style]
+) -> Schedule | None:
+    """The schedule that gives these streams, if there is one. Moves the generators."""
+    waiting = [index for index in schedulable(recording) if index in live]
+    unused = [index for index in schedulable(recording) if index not in live]
+    if not all(index in streams for index in waiting):
+        return None
+    schedule = Schedule(())
+    models = list(dict.fromkeys([EAGER, *(model for style in styles for model in style.models)]))
+    while waiting:
+        if slot := _next_slot(recording, streams, waiting, models):
+            waiting.remove(slot[0])
+            twins = [
+                i for i in waiting if same_stream(streams[i], streams[slot[0]]) and streams[i].numel() > 16
+            ]
+            waiting = [index for index in waiting if index not in twins]
+            schedule = replace(schedule, merged=(*schedule.merged, *((twin, slot[0]) for twin in twins)))
+        elif unused:
+            slot = (unused.pop(0), EAGER)
+            as_eager(recording.kernels[slot[0]])
+        else:
+            return None
+        schedule = replace(schedule, slots=(*schedule.slots, slot))
+    return schedule
+
+
+def _next_slot(
+    recording: Recording, streams: Mapping[int, Tensor], waiting: Sequence[int], models: Sequence[StreamModel]
+) -> tuple[int, StreamModel] | None:
+    for index, model in itertools.product(waiting[:16], models):
+        recorded = recording.kernels[index]
+        generator = recorded.kernel.generator
+        state = generator.get_state()
+        stream = model.sample(recorded)
+        if stream is not None and same_stream(stream, streams[index]):
+            return index, model
+        generator.set_state(state)
+    return None

@@ -1,0 +1,205 @@
+"""Finding the streams that a variant's draws really got.
+
+Returning a draw changes the program, and can hide the fault. So an exposed stream, like a guessed
+schedule, is only a candidate until an eager replay of it gives the outputs of the unaltered variant.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from rngparity.compare.distance import identical
+from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.core.draws import Exposure
+from rngparity.diagnosis.schedules import Schedule, decode, guesses, in_eager_order, schedulable
+from rngparity.running.subject import Conditions, Run
+from rngparity.running.trial import Crash, Trial
+from rngparity.running.variants import Variant
+from rngparity.tracing.recording import Recording
+from rngparity.tracing.replay import StreamSource, align, source_from
+
+CONFIRMING_SEEDS = 6
+EARLY_GUESSES = 40
+"""Tried before an exposure is compiled, which costs more than they do."""
+MAX_GUESSES, MAX_REPLAYED_OPS = 1500, 20_000
+
+
+def exposing(variant: Variant, *, unused_too: bool = False) -> Variant:
+    former = variant.exposure or Exposure("none")
+    draws = "all" if unused_too or former.draws == "all" else "live"
+    return replace(variant, exposure=Exposure(draws, former.intermediates, decomposed=True))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class StreamHypothesis:
+    """A way to get a variant's streams at any seed: eager's own, a schedule's, or an exposure's."""
+
+    trial: Trial
+    variant: Variant
+    call: int = 0
+    schedule: Schedule | None = None
+    exposed: Variant | None = None
+
+    @property
+    def is_eagers(self) -> bool:
+        return self.schedule is None and self.exposed is None
+
+    def recording(self, seed: int) -> Recording:
+        return self.trial.reference.recording(self.variant.grad, self.call, seed)
+
+    def observed(self, seed: int, nth: int = 0) -> Run:
+        """The `nth` successive call of the unaltered variant."""
+        return self.trial.in_a_row(self.variant, seed, nth + 1, self.call)[nth]
+
+    def sources(self, seed: int, nth: int = 0) -> Mapping[int, StreamSource] | None:
+        recording = self.recording(seed)
+        if self.exposed is not None:
+            return self.sources_in(self.trial.in_a_row(self.exposed, seed, nth + 1, self.call)[nth], seed)
+        if self.schedule is None:
+            return {}
+        if not self.schedule.places.keys() <= recording.kernels.keys():
+            return None
+        with self.trial.reference.subject.starting(self.observed(seed, nth).start):
+            streams, _ = self.schedule.draw(recording)
+        return {index: _constant(stream) for index, stream in streams.items()}
+
+    def sources_in(self, run: Run, seed: int) -> Mapping[int, StreamSource]:
+        """The streams that a run of the exposed variant shows."""
+        recording = self.recording(seed)
+        seen = align(recording, run.evidence.observed_draws)
+        sources = {index: source_from(seen[index]) for index in schedulable(recording) if index in seen}
+        return {index: source for index, source in sources.items() if source}
+
+    def replayed(self, seed: int, nth: int = 0, *, quick: bool = False) -> tuple[Verdict, dict[int, Tensor]]:
+        """How an eager replay of the candidate streams compares with what was observed, and those streams."""
+        reference, grad, observed = self.trial.reference, self.variant.grad, self.observed(seed, nth)
+        sources = self.sources(seed, nth)
+        if sources is None:
+            return Verdict.DIFFERENT, {}
+        recording = self.recording(seed)
+        run, replay = reference.replay(observed.start, Conditions(grad, self.call), recording, sources)
+        names = [name for name in recording.random_values if name in observed.values]
+        comparator = stream_comparator(reference, grad, self.call)
+        verdict = comparator.compare(run.values, observed.values, seed, names, quick=quick).verdict
+        return Verdict.DIFFERENT if replay.diverged and sources else verdict, replay.streams
+
+    def streams(self, seed: int, nth: int = 0, *, quick: bool = False) -> dict[int, Tensor] | None:
+        """The streams of the live draws, if a replay confirms them."""
+
+        def confirm() -> dict[int, Tensor] | None:
+            verdict, streams = self.replayed(seed, nth, quick=quick)
+            # In 16 bits a replay may be unable to decide. An exposure that changed nothing is proof too.
+            if verdict is Verdict.SAME or (verdict is Verdict.UNDECIDED and self.is_faithful(seed, nth)):
+                live = self.recording(seed).live_returning(self.variant.outputs)
+                return {index: stream for index, stream in streams.items() if index in live}
+            return None
+
+        return confirm() if quick else self.trial.memo((self, seed, nth), confirm)
+
+    def is_faithful(self, seed: int, nth: int = 0) -> bool:
+        """Whether every live draw was exposed, and doing so left the outputs as they were."""
+        if self.exposed is None:
+            return False
+        recording, observed = self.recording(seed), self.observed(seed, nth).values
+        wanted = recording.live_returning(self.variant.outputs).intersection(schedulable(recording))
+        values = self.trial.in_a_row(self.exposed, seed, nth + 1, self.call)[nth].values
+        comparator = stream_comparator(self.trial.reference, self.variant.grad, self.call)
+        unchanged = all(identical(values.get(name), value) for name, value in observed.items())
+        unchanged = unchanged or comparator.compare(values, observed, seed, observed).verdict is Verdict.SAME
+        return unchanged and wanted <= (self.sources(seed, nth) or {}).keys()
+
+    def holds(self, *, quick: bool = False) -> bool:
+        seeds = self.trial.reference.seeds[:CONFIRMING_SEEDS]
+        return all(self.streams(seed, quick=quick) is not None for seed in seeds)
+
+
+def _constant(stream: Tensor) -> StreamSource:
+    return lambda event, _: stream if tuple(stream.shape) == event.shape else None
+
+
+def has_eagers_outputs(trial: Trial, variant: Variant, call: int = 0) -> bool:
+    reference = trial.reference
+    comparator, names = (
+        stream_comparator(reference, variant.grad, call),
+        reference.recording(variant.grad, call).random_values,
+    )
+    for seed in reference.seeds:
+        eager, observed = (
+            reference.run(variant.grad, seed, call).values,
+            trial.run(variant, seed, call).values,
+        )
+        shared = [name for name in names if name in observed]
+        if comparator.compare(eager, observed, seed, shared).verdict is not Verdict.SAME:
+            return False
+    return True
+
+
+def exposed_streams(
+    trial: Trial, variant: Variant, call: int = 0, *, unused_too: bool = False
+) -> StreamHypothesis | None:
+    """The candidate that exposing gives, as yet unconfirmed. None if the exposed variant does not run."""
+    exposed = exposing(variant, unused_too=unused_too)
+    try:
+        trial.run(exposed, trial.reference.seed, call)
+    except Crash:
+        return None
+    return StreamHypothesis(trial, variant, call, exposed=exposed)
+
+
+def recover_streams(trial: Trial, variant: Variant, call: int = 0) -> StreamHypothesis | None:
+    """The confirmed streams of a variant, or None if nothing that was tried explains its outputs."""
+
+    def search() -> StreamHypothesis | None:
+        with _not_judged(trial):
+            return _search(StreamHypothesis(trial, variant, call))
+
+    trial.run(variant, trial.reference.seed, call)
+    return trial.memo((recover_streams, variant, call), search)
+
+
+@contextmanager
+def _not_judged(trial: Trial) -> Iterator[None]:
+    """Whether a helper variant was compiled has no bearing on a verdict."""
+    before = dict(trial.uncompiled)
+    yield
+    trial.uncompiled = before
+
+
+def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
+    trial, variant, call = eagers.trial, eagers.variant, eagers.call
+    if has_eagers_outputs(trial, variant, call):
+        return eagers
+    seed = trial.reference.seed
+    recording, subject = eagers.recording(seed), trial.reference.subject
+    live, styles = recording.live_returning(variant.outputs), trial.executor.streams
+    budget = min(MAX_GUESSES, MAX_REPLAYED_OPS // max(1, recording.ops))
+    schedules = itertools.islice(guesses(recording, live, styles), 0 if recording.reseeded else budget)
+
+    def first_that_holds(count: int | None) -> StreamHypothesis | None:
+        with subject.starting(seed):
+            batch = list(itertools.islice(schedules, count))
+        return next((found for s in batch if (found := replace(eagers, schedule=s)).holds(quick=True)), None)
+
+    if found := first_that_holds(budget * EARLY_GUESSES // MAX_GUESSES):
+        return found
+    exposed = exposed_streams(trial, variant, call)
+    if exposed is None or not exposed.holds():
+        return first_that_holds(None)
+    with subject.starting(exposed.observed(seed).start):
+        schedule = decode(recording, exposed.streams(seed) or {}, live, styles)
+    decoded = replace(eagers, schedule=schedule)
+    return decoded if schedule is not None and decoded.holds() else exposed
+
+
+def schedule_of(hypothesis: StreamHypothesis, seed: int) -> Schedule | None:
+    return (
+        in_eager_order(schedulable(hypothesis.recording(seed)))
+        if hypothesis.is_eagers
+        else hypothesis.schedule
+    )
+
+
+UNESTABLISHED = "the streams that the draws got could not be established"

@@ -1,0 +1,1 @@
+"""What properties are built from: their declaration, their result, and the tests that several share."""

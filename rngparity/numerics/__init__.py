@@ -1,1 +1,0 @@
-"""Telling another stream from rounding."""

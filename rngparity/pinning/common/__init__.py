@@ -1,0 +1,1 @@
+"""The two kinds of pinned streams, whatever the front end."""

@@ -1,0 +1,155 @@
+"""Eager's own kernels as a pure op, `rngparity::eager_draw`: a generator's state goes in, and comes out.
+
+Each draw needs the state that the one before it left, so no compiler can drop, merge or reorder them,
+and one that is recomputed gets its numbers again. Uses private torch names: op schemas.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._pytree import tree_map_only
+
+from rngparity.pinning.common.layouts import Layout, empty_in, laid_out, layout_of
+from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
+
+
+@contextmanager
+def drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
+    """Many kernels take no generator, so the default one is lent the state."""
+    generator = default_generator(device)
+    own = generator.get_state()
+    generator.set_state(state.clone() if state.storage_offset() else state)  # it ignores the offset
+    try:
+        yield generator
+    finally:
+        generator.set_state(own)
+
+
+def _described(call: KernelCall) -> tuple[str, list[Tensor], list[Any]]:
+    """The call as JSON, which is the same in every process, with its tensors and integers apart."""
+    tensors: list[Tensor] = []
+    integers: list[Any] = []
+
+    def describe(value: Any, is_template: bool = False) -> Any:
+        if isinstance(value, Tensor) and is_template:  # so that it need not be computed first
+            return {"empty": [layout_of(value), *map(describe, (value.shape, value.dtype, value.device))]}
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return {"tensor": [len(tensors) - 1, layout_of(value)]}
+        if isinstance(value, torch.SymInt):
+            integers.append(value)
+            return {"integer": len(integers) - 1}
+        if isinstance(value, list | tuple):
+            return [describe(item) for item in value]
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": str(value)}
+        return float(value) if isinstance(value, torch.SymFloat) else value
+
+    template = call.name == "native_dropout" or not call.reads_self
+    is_template = [template and argument.name in ("self", "input") for argument in call.op._schema.arguments]
+    args = [describe(value, flag) for value, flag in zip(call.args, is_template, strict=False)]
+    kwargs = {name: describe(value) for name, value in call.kwargs.items()}
+    return json.dumps([str(call.op), args, kwargs]), tensors, integers
+
+
+_parsed = lru_cache(4096)(json.loads)
+
+
+def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int]) -> KernelCall:
+    def build(value: Any) -> Any:
+        match value:
+            case list():
+                return [build(item) for item in value]
+            case {"empty": [layout, *form]}:
+                return empty_in(Layout(*layout), *build(form))
+            case {"tensor": [position, [order, dense]]}:
+                return laid_out(tensors[position], Layout(tuple(order), dense))
+            case {"integer": position}:
+                return integers[position]
+            case {"torch": name}:
+                return getattr(torch, name)
+            case {"device": name}:
+                return torch.device(name)
+        return value
+
+    op, args, kwargs = _parsed(description)
+    return KernelCall(attrgetter(op)(torch.ops), build(args), {k: build(v) for k, v in kwargs.items()})
+
+
+def _written(call: KernelCall) -> list[str]:
+    return [a.name for a in call.op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
+    """Run the kernel, and give the arguments that it writes and then its new tensors."""
+    if call.name == "native_dropout":
+        if call.device.type != "cpu":
+            return [call.run()[1]]
+        return [torch.empty_like(call.args[0], dtype=torch.bool).bernoulli_(call.keep_probability)]
+    written = _written(call)
+    if written:
+        arguments = call.arguments
+        for name in written:
+            if any(arguments[name] is tensor for tensor in given):
+                arguments[name] = arguments[name].clone()
+        call = KernelCall(call.op, (), arguments)
+    targets = [call.kwargs[name] for name in written]
+    new = [tensor for tensor in tensors_in(call.run()) if not any(tensor is target for target in targets)]
+    # For the kernels that read a tensor, torch's fake strides are not always the real ones.
+    exact = not given or call.kernel.family == "hidden"
+    return targets + new if exact else [tensor.contiguous() for tensor in targets + new]
+
+
+def _run(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
+    call = _rebuilt(description, tensors, integers)
+    with drawing_from(state, call.device) as generator:
+        return [*_products(call, tensors), generator.get_state()]
+
+
+def _fake(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
+    return [*_products(_rebuilt(description, tensors, integers), tensors), torch.empty_like(state)]
+
+
+torch.library.define(
+    "rngparity::eager_draw", "(Tensor state, str call, Tensor[] tensors, SymInt[] integers) -> Tensor[]"
+)
+torch.library.impl("rngparity::eager_draw", "default", torch.compiler.disable(_run))
+torch.library.register_fake("rngparity::eager_draw", _fake)
+_eager_draw = torch.ops.rngparity.eager_draw.default
+
+
+def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
+    """The kernel's result, or for `native_dropout` its mask, and the generator's next state."""
+    *products, after = _eager_draw(state, *_described(call))
+    if call.name == "native_dropout":
+        return products[0], after
+    arguments, new = call.arguments, iter(products)
+    targets = {name: arguments[name].copy_(next(new)) for name in _written(call)}
+    schema = call.op._schema
+    if any(str(returned.type) != "Tensor" for returned in schema.returns):
+        with disable_proxy_modes_tracing(), _unmoved(call.device):  # fused attention also returns sizes
+            return tree_map_only(Tensor, lambda _: next(new), call.run()), after
+    aliases = {min(a.alias_info.before_set): a.name for a in schema.arguments if a.name in targets}  # type: ignore[union-attr]
+    results = [
+        targets[aliases[min(returned.alias_info.before_set)]] if returned.alias_info else next(new, None)
+        for returned in schema.returns
+    ]
+    return results[0] if len(results) == 1 else tuple(results), after
+
+
+@contextmanager
+def _unmoved(device: torch.device) -> Iterator[None]:
+    if torch._guards.active_fake_mode() is not None:
+        yield
+        return
+    with drawing_from(default_generator(device).get_state(), device):
+        yield

@@ -1,0 +1,152 @@
+"""Under "philox", the draws that no compiler holds: all of eager's, and those between Dynamo's graphs.
+
+Uses private torch names: the stack of dispatch modes, and the insides of `torch.utils.checkpoint`.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import (
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
+
+from rngparity.pinning.common import keys
+from rngparity.pinning.common.refusals import HIDDEN_DRAW, Unpinnable, refusal
+from rngparity.pinning.common.sites import ATTENTIONS, unfused_attention
+from rngparity.pinning.common.substitution import PhiloxDraws
+from rngparity.tracing.calls import current_place
+from rngparity.tracing.catalogue import draws_with, name_of
+from rngparity.tracing.kernels import KernelCall, announce_stream, state_bytes
+
+
+class _ModeLocal(threading.local):
+    mode: "_LooseDraws | None" = None
+
+
+_local = _ModeLocal()
+
+
+class _LooseDraws(PhiloxDraws):
+    def __init__(self, count: keys.Count) -> None:
+        super().__init__(self._take)
+        self.count, self.paused = count, False
+
+    # The usual way in also saves and restores flags of the whole process, which threads would mix up.
+    def __enter__(self) -> "_LooseDraws":
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+    def _take(self) -> tuple[Tensor, int]:
+        position = self.count.take(1)
+        return torch.tensor([position.key, position.draw], device="cpu"), 0
+
+    def stream(self, call: KernelCall) -> Tensor:
+        try:
+            stream = super().stream(call)
+        except Unpinnable as reason:
+            raise refusal(call.name, current_place().line, reason) from None
+        announce_stream(call, stream)
+        return stream
+
+    def draw(self, call: KernelCall) -> Any:
+        return call.run() if self.paused else super().draw(call)
+
+    def other(self, call: KernelCall) -> Any:
+        if self.paused or call.op.namespace in ("aten", "prim", "profiler"):
+            return call.run()
+        before = state_bytes(call.generator)
+        result = call.run()
+        if state_bytes(call.generator) != before:
+            raise refusal(name_of(call.op), current_place().line, HIDDEN_DRAW)
+        return result
+
+
+class _UnfusedAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        with (
+            unfused_attention(name)
+            if name in ATTENTIONS and draws_with(name, args, kwargs)
+            else nullcontext()
+        ):
+            return func(*args, **kwargs)
+
+
+@contextmanager
+def philox_call(*, eager: bool, start: keys.Position | None = None) -> Iterator[None]:
+    """One call of a pinned function. Inside another, it goes on with that one's count."""
+    _follow_checkpoints()
+    outer, count = _local.mode, keys.current_count() if start is None else None
+    # Dynamo would trace a function mode. Only a GPU has fused attention with dropout.
+    attention = _UnfusedAttention() if eager and torch.cuda.is_initialized() else nullcontext()
+    with paused(), keys.counting(start) if count is None else nullcontext(count) as count:
+        try:
+            with attention, _LooseDraws(count) as _local.mode:
+                yield
+        finally:
+            _local.mode = outer
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """PinnedFunction code has its draws pinned already, and should not pay for a dispatch mode."""
+    mode = _local.mode
+    if mode is None or mode.paused:
+        yield
+        return
+    mode.paused = True
+    try:
+        with _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext():
+            yield
+    finally:
+        mode.paused = False
+
+
+def _recomputable(function: Callable[..., Any], runs_forward: bool) -> Callable[..., Any]:
+    """Backward runs after the pinned call has returned, so a recomputation must find its own way back."""
+    mode = _local.mode
+    if mode is None or mode.paused:
+        return function
+    with paused():
+        start = mode.count.position()
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        nonlocal runs_forward
+        if runs_forward:
+            runs_forward = False
+            return function(*args, **kwargs)
+        with philox_call(eager=True, start=start):
+            return function(*args, **kwargs)
+
+    return recompute
+
+
+@cache
+def _follow_checkpoints() -> None:
+    """Once and for good. Outside a pinned call, checkpoints are left as they are."""
+
+    def following(original: Any, runs_forward: bool) -> Any:
+        @wraps(original)
+        def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return original(_recomputable(function, runs_forward), *args, **kwargs)
+
+        return follow
+
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
+    setattr(checkpoint, name, following(getattr(checkpoint, name), runs_forward=False))
+    reentrant: Any = checkpoint.CheckpointFunction
+    reentrant.apply = staticmethod(following(reentrant.apply, runs_forward=True))

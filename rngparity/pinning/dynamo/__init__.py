@@ -1,0 +1,1 @@
+"""Pinning the graphs of `torch.compile`."""

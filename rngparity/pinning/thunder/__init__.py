@@ -1,0 +1,1 @@
+"""Pinning Thunder's traces. Its modules import Thunder."""

@@ -1,0 +1,192 @@
+"""The transform that pins a `thunder.jit` function. Uses private Thunder names, and imports Thunder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import thunder.torch
+import torch
+from thunder.core import prims
+from thunder.core.proxies import IntegerProxy, TensorProxy, variableify
+from thunder.core.trace import TraceProvenance, from_trace, tracectx
+from thunder.core.transform_common import Transform
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from rngparity.pinning.common import keys
+from rngparity.pinning.common.refusals import refusal
+from rngparity.pinning.common.sites import Layouts, PinnedSite
+from rngparity.pinning.thunder.ops import operator, proxy_like
+from rngparity.pinning.thunder.refusals import refuse_python_draws, watch_opaque_calls
+from rngparity.pinning.thunder.rewriting import Pinner, kernels_of
+from rngparity.pinning.thunder.strides import eager_layouts, to_torch, torch_functions
+from rngparity.tracing.catalogue import draws_with
+from rngparity.tracing.kernels import default_generator
+from rngparity.tracing.thunder_traces import Symbol, line_of
+
+
+class _LayoutTable:
+    """The layouts that eager gives a trace's draws, for each set of strides that its inputs have had."""
+
+    def __init__(self, symbols: Sequence[Symbol], inputs: Sequence[str], draws: Sequence[Symbol]) -> None:
+        self._symbols, self._inputs, self._draws = symbols, inputs, draws
+        self._choices: dict[Any, int] = {}
+        self.layouts: list[list[Layouts]] = [[] for _ in draws]
+
+    def choose(self, tensors: Sequence[Tensor]) -> int:
+        strides = tuple(tensor.stride() for tensor in tensors)
+        if strides not in self._choices:
+            forms = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
+            with _disable_current_modes():
+                found = eager_layouts(self._symbols, dict(zip(self._inputs, forms, strict=True)), self._draws)
+            for known, layouts in zip(self.layouts, found, strict=True):
+                known.append(layouts)
+            self._choices[strides] = len(self._choices)
+        return self._choices[strides]
+
+
+_tables: list[_LayoutTable] = []
+
+
+def _generator_state(device: str) -> Tensor:
+    return default_generator(torch.device(device)).get_state()
+
+
+def _set_generator_state(device: str, state: Tensor) -> None:
+    default_generator(torch.device(device)).set_state(state)
+
+
+_choose = operator(
+    "pinned_layouts",
+    lambda table, *_: IntegerProxy(value=None),
+    lambda table, *inputs: _tables[table].choose(inputs),
+)
+_get_state = operator(
+    "pinned_get_state", lambda device: proxy_like(_generator_state(device)), _generator_state
+)
+_take_key = operator(
+    "pinned_key", lambda draws: proxy_like(torch.zeros(2, dtype=torch.int64, device="cpu")), keys.state_for
+)
+_set_state = thunder.executors.torchex.ex.register_operator(
+    "pinned_set_state", meta=lambda device, state: None, fn=_set_generator_state, tags=[prims.OpTags.DONT_DCE]
+)
+
+
+def _is_draw(symbol: Symbol) -> bool:
+    return draws_with(symbol.sym.name, symbol.args, symbol.kwargs)
+
+
+def _holds_draw(symbol: Symbol) -> bool:
+    return _is_draw(symbol) or any(map(_holds_draw, symbol.subsymbols))
+
+
+def _flattened(symbol: Symbol) -> Iterator[Symbol]:
+    if _is_draw(symbol) or not _holds_draw(symbol):
+        yield symbol
+        return
+    for part in symbol.subsymbols:
+        if part.source_positions is None:
+            part.source_filename, part.source_positions = symbol.source_filename, symbol.source_positions
+        yield from _flattened(part)
+
+
+class PinTransform(Transform):  # type: ignore[misc]
+    def __init__(self, streams: str) -> None:
+        self.streams = streams
+        refuse_python_draws(PinTransform)
+
+    def _site(self, symbol: Symbol, first: int) -> PinnedSite:
+        op = symbol.sym.name
+        writes = bool(symbol.subsymbols) and symbol.subsymbols[-1].sym.id == prims.PrimIDs.COPY_
+        device = next(to_torch(out.device) for out in symbol.flat_outs if isinstance(out, TensorProxy))
+        for function in torch_functions(symbol):
+            site = PinnedSite(op, function, line_of(symbol), self.streams, device, writes=writes)
+            with site.refusing(), suppress(TypeError):  # the symbol has the arguments of one of them
+                kernels, _ = kernels_of(site, symbol.args, symbol.kwargs)
+                return replace(site, draws=range(first, first + len(kernels)))
+        raise refusal(op, line_of(symbol), "no torch function takes its arguments")
+
+    def transform_trace_post_optimization(self, trace: Any, **_: Any) -> Any:
+        watch_opaque_calls(trace)
+        return trace
+
+    def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
+        *symbols, last = (part for symbol in trace.bound_symbols for part in _flattened(symbol))
+        sites: dict[int, PinnedSite] = {}
+        draws = 0
+        for position, symbol in enumerate(symbols):
+            if _is_draw(symbol) and (site := self._site(symbol, draws)).draws:
+                sites[position], draws = site, site.draws.stop
+        if not sites and self.streams == "eager":
+            return prologue, trace, epilogue
+
+        pinned = from_trace(trace)
+        unpacked = next(
+            (i for i, s in enumerate(symbols) if not s.sym.name.startswith("unpack")), len(symbols)
+        )
+        pinned.bound_symbols.extend(symbols[:unpacked])
+        states: dict[str | None, Any]
+        with tracectx(pinned):
+            if self.streams == "philox":
+                choice, states = None, {None: _take_key(draws)}
+            else:
+                inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
+                _tables.append(
+                    table := _LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
+                )
+                sites = {
+                    i: replace(sites[i], layouts=known)  # type: ignore[arg-type]
+                    for i, known in zip(sites, table.layouts, strict=True)
+                }
+                choice = _choose(len(_tables) - 1, *inputs)
+                states = {device: _get_state(device) for device in {str(s.device): 0 for s in sites.values()}}
+            for position in range(unpacked, len(symbols)):
+                if position not in sites:
+                    pinned.bound_symbols.append(symbols[position])
+                    continue
+                device = None if self.streams == "philox" else str(sites[position].device)
+                pinner = Pinner(sites[position], states[device], choice)
+                pinned.bound_symbols.extend(_replacement(pinned, symbols[position], sites[position], pinner))
+                if device is not None:
+                    states[device] = pinner.state
+            # Thunder's forward pass keeps only what leads to an output.
+            (returned,) = last.args
+            prims.python_return(returned | {"output": (*returned["output"], *states.values())})
+        pinned.set_provenance(TraceProvenance(f"Pinned to {self.streams} streams by rngparity"))
+        return prologue, pinned, _taking_states(epilogue, states)
+
+
+def _replacement(trace: Any, symbol: Symbol, site: PinnedSite, pinner: Pinner) -> list[Symbol]:
+    """The symbols that give the draw's outputs, under the names that the rest of the trace knows."""
+    trace.push_scope([])
+    result = pinner.emit(symbol)
+    if site.writes:
+        result = prims.copy_(result, symbol.args[0], **symbol.subsymbols[-1].kwargs)
+    emitted = trace.pop_scope()
+    old = [proxy for proxy in symbol.flat_outs if isinstance(proxy, TensorProxy)]
+    new = [proxy for proxy in tree_leaves(result) if isinstance(proxy, TensorProxy)]
+    names = {variableify(proxy): original for proxy, original in zip(new, old, strict=True)}
+    for part in emitted:
+        part.source_filename, part.source_positions = symbol.source_filename, symbol.source_positions
+        part.tags |= symbol.tags
+        for proxy in part.flat_proxy_outs:
+            if isinstance(proxy, TensorProxy) and proxy is not pinner.state:
+                proxy.tags.update(old[0].tags)  # of a checkpoint, or of no_grad
+    return [part.from_bsym_swap_proxies(names) for part in emitted]
+
+
+def _taking_states(epilogue: Any, states: dict[Any, Any]) -> Any:
+    longer = from_trace(epilogue)
+    longer.bound_symbols = epilogue.bound_symbols[:-1]
+    with tracectx(longer):
+        received = [TensorProxy(f"pinned_state{i}", like=state) for i, state in enumerate(states.values())]
+        longer.args = (*epilogue.args, *received)
+        longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
+        longer._siginfo.args = [*epilogue.siginfo().args, *((proxy.name, None) for proxy in received)]
+        for device, state in zip(states, received, strict=True):
+            if device is not None:
+                _set_state(device, state)
+    longer.bound_symbols.append(epilogue.bound_symbols[-1])
+    return longer

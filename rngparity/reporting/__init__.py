@@ -1,1 +1,0 @@
-"""Findings and reports, and their text, JSON and HTML."""

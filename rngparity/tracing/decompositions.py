@@ -1,0 +1,68 @@
+"""Composite torch functions spelled out in plain torch calls, so that the draw inside can be seen."""
+
+import math
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, with its dropout as a call of its own."""
+    if enable_gqa:
+        key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
+        value = value.repeat_interleave(query.size(-3) // value.size(-3), -3)
+    dtype = query.dtype
+    if dtype in (torch.float16, torch.bfloat16):  # as torch's own math kernel does
+        query, key, value = query.float(), key.float(), value.float()
+    scores = torch.matmul(query, key.transpose(-2, -1)) * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        weights = torch.softmax(scores, -1)
+    else:
+        boolean = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
+        blind = torch.amax(scores, -1, keepdim=True) == -math.inf  # such a row gives zeros, not NaN
+        weights = torch.softmax(scores.masked_fill(blind, 0.0), -1).masked_fill(blind, 0.0)
+    return torch.matmul(F.dropout(weights, dropout_p, True), value).to(dtype)
+
+
+def _own_source(name: str) -> Callable[..., Any]:
+    """Torch's own Python function, made to show its inner calls to a function mode."""
+    original = getattr(F, name)
+
+    def never(*_: Any) -> bool:
+        return False
+
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = vars(F) | dict.fromkeys(checks, never) | {"scaled_dot_product_attention": attention}
+    return FunctionType(original.__code__, scope, name, original.__defaults__)
+
+
+def _pool(dimensions: int, indices: bool) -> Callable[..., Any]:
+    with_indices = _own_source(f"fractional_max_pool{dimensions}d_with_indices")
+    return with_indices if indices else lambda *args, **kwargs: with_indices(*args, **kwargs)[0]
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "scaled_dot_product_attention": attention,
+    "multi_head_attention_forward": _own_source("multi_head_attention_forward"),
+    "gumbel_softmax": _own_source("gumbel_softmax"),
+    "fractional_max_pool2d": _pool(2, indices=False),
+    "fractional_max_pool3d": _pool(3, indices=False),
+    "fractional_max_pool2d_with_indices": _pool(2, indices=True),
+    "fractional_max_pool3d_with_indices": _pool(3, indices=True),
+}
