@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rngparity import simulator
-from rngparity.cli import entry
+from rngparity import cli, simulator
 
 COMMAND = Path(sysconfig.get_path("scripts"), "rngparity")
 
@@ -23,7 +22,7 @@ needs_simulator = pytest.mark.skipif(
     [(["--help"], "verify-gpu"), (["simulate", "-h"], "SCRIPT.py"), (["--version"], "rngparity 0.")],
 )
 def test_help_and_version(argv, text, capsys):
-    assert entry.main(argv) == 0
+    assert cli.main(argv) == 0
     assert text in capsys.readouterr().out
 
 
@@ -40,7 +39,7 @@ def test_help_and_version(argv, text, capsys):
     ],
 )
 def test_misuse_is_one_line_and_status_2(argv, message, capfd):
-    assert entry.main(argv) == 2
+    assert cli.main(argv) == 2
     out, err = capfd.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert err.startswith("rngparity: error: ")
@@ -50,7 +49,7 @@ def test_misuse_is_one_line_and_status_2(argv, message, capfd):
 @pytest.mark.skipif(sys.platform != "linux", reason="the platform is named first")
 def test_simulate_without_a_compiler(monkeypatch, capfd):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert entry.main(["simulate", __file__]) == 2
+    assert cli.main(["simulate", __file__]) == 2
     assert "needs a C compiler" in capfd.readouterr().err
 
 
@@ -83,7 +82,7 @@ def test_simulate_runs_a_script_as_python_would(tmp_path):
 @needs_simulator
 def test_an_exception_in_the_script_is_its_traceback_and_status_1(tmp_path, capfd):
     (tmp_path / "broken.py").write_text("1 / 0")
-    assert entry.main(["simulate", str(tmp_path / "broken.py")]) == 1
+    assert cli.main(["simulate", str(tmp_path / "broken.py")]) == 1
     err = capfd.readouterr().err
     assert 'broken.py", line 1' in err
     assert err.endswith("ZeroDivisionError: division by zero\n")

@@ -7,8 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
-from rngparity import simulator
-from rngparity.cli import entry
+from rngparity import cli, simulator
 from rngparity.core.errors import RngParityError
 from rngparity.verification import measuring
 from rngparity.verification.comparing import compare
@@ -32,7 +31,7 @@ def rehearsal(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(measuring, "measure", measure_and_keep)
-        status = entry.main(["verify-gpu", "--no-gpu", "--output", str(output)])
+        status = cli.main(["verify-gpu", "--no-gpu", "--output", str(output)])
     return status, json.loads(output.read_text()), sides[True], sides[False]
 
 
@@ -121,7 +120,7 @@ def test_a_failed_guard_check_is_status_1(rehearsal, monkeypatch, tmp_path, caps
     broken = replace(reference, guard=reference.guard | {"rewinds": "planted"})
     monkeypatch.setattr(measuring, "measure", lambda check_guard, **_: broken if check_guard else simulated)
     monkeypatch.chdir(tmp_path)
-    assert entry.main(["verify-gpu", "--no-gpu"]) == 1
+    assert cli.main(["verify-gpu", "--no-gpu"]) == 1
     out = capsys.readouterr().out
     assert "no GPU took part" in out
     assert "fail  guard: rewinds\n    planted" in out
@@ -130,7 +129,7 @@ def test_a_failed_guard_check_is_status_1(rehearsal, monkeypatch, tmp_path, caps
 
 def test_without_a_gpu_it_says_so_and_writes_nothing(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert entry.main(["verify-gpu", "--output", str(tmp_path / "result.json")]) == 2
+    assert cli.main(["verify-gpu", "--output", str(tmp_path / "result.json")]) == 2
     assert "needs a CUDA GPU" in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
 

@@ -1,11 +1,11 @@
 """The executor `export`: the program as `torch.export` captures it, run by PyTorch."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import TORCH_CALLS
@@ -14,7 +14,9 @@ from rngparity.core.evidence import Coverage
 from rngparity.core.trees import walk
 from rngparity.core.wording import count
 from rngparity.tracing.dynamo import Observation
+from rngparity.tracing.flow import is_dense
 from rngparity.tracing.fx_graphs import is_call
+from rngparity.tracing.kernels import tensors_in
 
 
 class _Entry(torch.nn.Module):
@@ -22,28 +24,51 @@ class _Entry(torch.nn.Module):
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()
-        self.fn = fn
+        self.fn, self.captured = fn, _Captured()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fn(*args, **kwargs)
+        with self.captured:
+            return self.fn(*args, **kwargs)
+
+
+class _Captured(TorchFunctionMode):
+    """Notes the real tensors with grad among the fake ones of a trace."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.tensors |= {id(t): t for t in tensors_in((args, kwargs)) if is_dense(t) and t.requires_grad}
+        return func(*args, **(kwargs or {}))
 
 
 class _Exported:
     """An exported program has no guards to recompile by, so one is kept for each signature of a call."""
 
-    def __init__(self, decompose: bool, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any]) -> None:
         self.ops = 0
-        self._entry, self._decompose = _Entry(fn), decompose
+        self._entry = _Entry(fn)
         self._graphs: dict[Hashable, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         modes = (torch.is_grad_enabled(), *(module.training for module in self._entry.modules()))
         key = (modes, *((path, _signature(leaf)) for path, leaf in walk((args, kwargs))))
         if key not in self._graphs:
-            program = torch.export.export(self._entry, args, kwargs, strict=False)
-            self._graphs[key] = (program.run_decompositions() if self._decompose else program).module()
+            self._graphs[key] = self._export(args, kwargs)
         self.ops = sum(is_call(node) and node.op != "call_module" for node in self._graphs[key].graph.nodes)
         return self._graphs[key](*args, **kwargs)
+
+    def _export(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = torch.export.export(self._entry, args, kwargs, strict=False).module()
+        # A model that the function reaches through a closure has become constants, which get no gradient.
+        for node in module.graph.find_nodes(op="get_attr"):
+            path, _, name = node.target.rpartition(".")
+            constant = getattr(module.get_submodule(path), name)
+            for tensor in self._entry.captured.tensors.values():
+                if isinstance(constant, Tensor) and constant.is_set_to(tensor):
+                    setattr(module.get_submodule(path), name, tensor)
+        return module
 
 
 def _signature(leaf: Any) -> Hashable:
@@ -56,11 +81,10 @@ def _coverage(exported: _Exported, _: Observation) -> Coverage:
     return Coverage(bool(exported.ops), f"exported {count(exported.ops, 'op')}")
 
 
-def export(label: str, decompose: bool = False) -> Executor:
-    """With `decompose`, the graph is lowered to the core ATen ops, as most runtimes take it."""
+def export(label: str) -> Executor:
     return Executor(
         label,
-        partial(_Exported, decompose),
+        _Exported,
         matches_eager=True,
         front_end=TORCH_CALLS,
         streams=TORCH_STREAMS,

@@ -31,7 +31,12 @@ _MOST_BEND = 0.5
 
 
 def vary(arguments: Iterable[Tensor], parameters: Iterable[Tensor], variation: int) -> None:
-    """Edit the tensors in place, in the same way for the same variation. Number 0 leaves them alone."""
+    """Edit the tensors in place into other inputs that are as valid. Variation 0 leaves them alone.
+
+    Nothing is known of what a program requires, so a variation keeps all that it cheaply can: each tensor's
+    shape, strides, range, zeros and infinities, and its order if it is sorted. Integers, and floats that hold
+    only whole numbers, may be indices, lengths or labels, and stay as they are.
+    """
     if variation:
         generator = torch.Generator().manual_seed(variation)
         for tensor in arguments:
@@ -81,7 +86,7 @@ class CallSpec:
 
     @property
     def varies_parameters(self) -> bool:
-        """Only where they get gradients. Elsewhere a compiler may have folded them into constants."""
+        """Only with gradients: without, a compiler may have folded the parameters into constants."""
         return self.backward and self.variation > 0
 
     def conditions(
@@ -108,9 +113,11 @@ class CallSpec:
 
 @dataclass(frozen=True)
 class ObservedCall:
-    """Attributes:
-    tensors: The outputs, what was written to, and the gradients; zeros for one that is None.
-    without_gradient: The gradients that are None.
+    """All that one call did.
+
+    Attributes:
+        tensors: The outputs, what was written to, and the gradients; zeros for one that is None.
+        without_gradient: The gradients that are None.
     """
 
     run: Run
@@ -153,7 +160,7 @@ class Diverged(Exception):
 
 
 class EagerReplay:
-    """Eager PyTorch on one spec, with the streams of `sources` in the place of its own.
+    """One call in eager PyTorch, with the streams of `sources` in the place of its own.
 
     Attributes:
         plain: What it gives.
@@ -176,8 +183,8 @@ class EagerReplay:
         self._given = {index: stream for index, stream in self._streams.items() if index in sources}
 
     @cached_property
-    def untold(self) -> dict[str, Tensor]:
-        """The elements that depend on what no exposure tells: a dropout's mask where its input is zero."""
+    def undetermined(self) -> dict[str, Tensor]:
+        """The elements that depend on unknown numbers, as on a dropout's mask where its input is zero."""
         if not any(stream.isnan().any() for stream in self._given.values()):
             return {}
         other, plain = self._tensors(self._replay(self._given, fill=0.0), nullcontext), self.plain.tensors

@@ -4,7 +4,7 @@ No absolute tolerance is used. For each value, eager runs measure:
 - the noise: how far honest rounding moves it (`Noise`);
 - the effects: how far other numbers for all draws, or for one, move it.
 A difference far above the noise is another stream, and one far below every effect is rounding. Where the
-two overlap, as they can in 16-bit types, the answer is that there is none.
+two overlap, as they can in 16-bit types, the verdict is `UNDECIDED`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ NEGLIGIBLE = 1e-3
 WEAKER = 1 / 3
 """Below this share of the weakest draw's effect, no draw can have had other numbers."""
 TIE_ULPS = 64
-"""Rounding this coarse tips a rejection sampler that honest rounding tips only now and then."""
+"""Jitter this large reliably changes a rejection sampler's path, as real rounding only sometimes does."""
 NOISE_RUNS = 3
 MAX_DRAWS_WEIGHED = 24
 
@@ -44,9 +44,11 @@ class Verdict(IntEnum):
 
 @dataclass(frozen=True)
 class StreamComparison:
-    """Attributes:
-    names: The values with this verdict, and a line about each in `details`.
-    exact: Not even rounding differs.
+    """The worst verdict among some values of two runs.
+
+    Attributes:
+        names: The values with this verdict, and a line about each in `details`.
+        exact: Not even rounding differs.
     """
 
     verdict: Verdict = Verdict.SAME
@@ -66,7 +68,7 @@ def _redraw(salt: int, event: KernelDraw, _: object) -> Tensor | None:
 
 
 class StreamComparator:
-    """For one grad mode and one call's inputs. Nothing is measured until two runs differ."""
+    """Compares runs in one grad mode on one call's inputs. Nothing is measured until two runs differ."""
 
     def __init__(self, reference: Reference, grad: Grad, call: int = 0, *, gradients: bool = False) -> None:
         self._reference = reference
@@ -77,7 +79,7 @@ class StreamComparator:
     def compare(
         self, a: Values, b: Values, seed: int, names: Iterable[str], *, quick: bool = False
     ) -> StreamComparison:
-        """`quick` is for searches, where most guesses are plainly wrong: it does not look for ties."""
+        """Compare the values `names`. `quick` is for searches, and looks for no ties."""
         differing = [name for name in names if not identical(a.get(name), b.get(name))]
         verdicts = {name: self._judge(name, a.get(name), b.get(name), seed, quick) for name in differing}
         verdict = max(verdicts.values(), default=Verdict.SAME)
@@ -86,7 +88,8 @@ class StreamComparator:
         worst = tuple(name for name in differing if verdicts[name] is verdict)
         noise = {name: HONEST * self._level(name).largest for name in worst[:3]}
         details = [describe_difference(name, a.get(name), b.get(name), noise[name]) for name in noise]
-        details += [f"and {len(worst) - 3} more"] * (len(worst) > 3)
+        if len(worst) > 3:
+            details.append(f"and {len(worst) - 3} more")
         return StreamComparison(verdict, worst, tuple(details), exact=False)
 
     def responds(self, name: str) -> bool:
@@ -102,8 +105,8 @@ class StreamComparator:
         """Whether other numbers for any one draw change some value."""
         return all(any(effects.values()) for effects in self._effects_of_each)
 
-    def no_draw_is_as_weak(self, name: str, error: Distance) -> bool:
-        """Whether other numbers for any one draw would change the value far more than this."""
+    def is_below_every_effect(self, name: str, error: Distance) -> bool:
+        """Whether other numbers for any one draw would change the value far more than `error`."""
         return error.rms < WEAKER * self._weakest_effect(name)
 
     def rounding_moves_generators(self, seed: int) -> bool:
@@ -125,12 +128,12 @@ class StreamComparator:
         ):
             return Verdict.SAME
         if error.within(BEYOND_DOUBT, noise):
-            if not self.responds(name) or self.no_draw_is_as_weak(name, error):
+            if not self.responds(name) or self.is_below_every_effect(name, error):
                 return Verdict.SAME
             if error.within(HONEST, noise):
                 return Verdict.UNDECIDED
         if not quick and self._noise(seed).could_be_a_tie(name, error):
-            harmless = not self.responds(name) or self.no_draw_is_as_weak(name, error)
+            harmless = not self.responds(name) or self.is_below_every_effect(name, error)
             return Verdict.SAME if harmless else Verdict.UNDECIDED
         return Verdict.DIFFERENT
 
@@ -186,6 +189,6 @@ class StreamComparator:
 def stream_comparator(
     reference: Reference, grad: Grad, call: int = 0, *, gradients: bool = False
 ) -> StreamComparator:
-    """One for all executors."""
+    """The comparator for such runs. All executors share it, and so its measurements."""
     key = (StreamComparator, grad, call, gradients)
     return reference.memo(key, lambda: StreamComparator(reference, grad, call, gradients=gradients))

@@ -14,17 +14,17 @@ from rngparity.compare.rounding import HONEST, TIE_RUNS, Noise
 from rngparity.report.accuracy import Accuracy, Grade
 from rngparity.running.subject import Values
 
-_CLIFF = 2.0**12
+_GAP = 2.0**12
 _MOST_OF_EAGERS_ERROR = 64
-"""In units of the noise. Beyond it the reference has gone its own way, as at `x > 0.1` where x is 0.1."""
+"""In units of the noise. Beyond it float64 has taken another branch, as at `x > 0.1` where x is 0.1."""
 
 
 def _name_of_small(name: str) -> str:
     return f"{name} (its small elements)"
 
 
-def _below_cliff(tensor: Tensor) -> Tensor | None:
-    """The elements that far larger ones, such as a mask's -1e9, would hide in any norm."""
+def _small_elements(tensor: Tensor) -> Tensor | None:
+    """A mask of the elements that far larger ones, such as attention's -1e9, would hide in any norm."""
     if not tensor.is_floating_point() or tensor.numel() < 8:
         return None
     sample = tensor.flatten()[:: max(1, tensor.numel() // 4096)].double()
@@ -32,10 +32,10 @@ def _below_cliff(tensor: Tensor) -> Tensor | None:
     ordered = torch.cat([sample, ends.abs().max()[None]]).abs().nan_to_num(0, 0).sort().values
     ordered = ordered[ordered > 0]
     fewest = max(8, len(ordered) // 8)
-    cliffs = (ordered[fewest:] > _CLIFF * ordered[fewest - 1 : -1]).nonzero()
-    if not len(cliffs):
+    gaps = (ordered[fewest:] > _GAP * ordered[fewest - 1 : -1]).nonzero()
+    if not len(gaps):
         return None
-    return tensor.double().abs() <= math.sqrt(_CLIFF) * ordered[fewest - 1 + cliffs[0, 0]]
+    return tensor.double().abs() <= math.sqrt(_GAP) * ordered[fewest - 1 + gaps[0, 0]]
 
 
 def _comparable(tensor: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ class ValueComparison:
                 observed.without_gradient & replay.plain.without_gradient
             )
         self._wholes = [name for name in replay.plain.tensors if name in comparable]
-        cliffs = {name: _below_cliff(replay.plain.tensors[name]) for name in self._wholes}
-        self._cliffs = {name: small for name, small in cliffs.items() if small is not None}
-        self._whole_of = {_name_of_small(name): name for name in self._cliffs}
+        gaps = {name: _small_elements(replay.plain.tensors[name]) for name in self._wholes}
+        self._small = {name: small for name, small in gaps.items() if small is not None}
+        self._whole_of = {_name_of_small(name): name for name in self._small}
         self._own, self._eager = self._parts(observed.tensors), self._parts(replay.plain.tensors)
         self._noise = Noise(self._eager, lambda jitter: self._parts(replay.jittered(jitter)), salt)
         self._eagers_errors: dict[str, Distance] = {}
@@ -134,7 +134,7 @@ class ValueComparison:
         return distance(self._own[name], self._eager[name], finite_only=True)
 
     def from_any_honest_run(self, names: Iterable[str]) -> dict[str, Distance]:
-        """The distance to the nearest of them: one that has flipped the same tie is very near."""
+        """Each tensor's distance to the nearest honest run. One that flipped the same tie is very near."""
         nearest = {name: self._error(name) for name in names}
         for other in self._noise.others(4, 1):
             for name, former in nearest.items():
@@ -186,7 +186,7 @@ class ValueComparison:
         return error.within(1, self.allowance(name)) or self._noise.could_be_a_tie(name, error)
 
     def _error(self, name: str) -> Distance:
-        """To be near eager is honest, and so is to be near the truth."""
+        """The distance to eager or to the float64 reference, whichever is smaller: both are honest."""
         own, eager, exact = self._own[name], self._eager[name], self._exact[name]
         errors = (
             distance(own, _patched(a, b), finite_only=True) for a, b in ((eager, exact), (exact, eager))
@@ -194,7 +194,11 @@ class ValueComparison:
         return min(errors, key=lambda error: error.rms)
 
     def _misplaced(self, name: str) -> Tensor | None:
-        """A compiler may avoid an overflow of eager's, and rounding may tip the root of a zero."""
+        """A mask of the NaNs and infinities that differ from eager's, or None if there are none.
+
+        One is excused where the float64 reference agrees, as a compiler may avoid an overflow, and where
+        jitter moves it, as in the root of a value that rounds to either side of zero.
+        """
         own, eager = self._own[name], self._eager[name]
         if _is_finite(own) and _is_finite(eager):
             return None
@@ -211,8 +215,8 @@ class ValueComparison:
         parts = {}
         for name in self._wholes:
             if name in tensors and tensors[name].shape == self.eagers.tensors[name].shape:
-                tensor, untold = _comparable(tensors[name]), self._replay.untold.get(name)
-                parts[name] = tensor if untold is None else tensor.masked_fill(untold, 0)
-                if name in self._cliffs:
-                    parts[_name_of_small(name)] = parts[name].masked_fill(~self._cliffs[name], 0)
+                tensor, undetermined = _comparable(tensors[name]), self._replay.undetermined.get(name)
+                parts[name] = tensor if undetermined is None else tensor.masked_fill(undetermined, 0)
+                if name in self._small:
+                    parts[_name_of_small(name)] = parts[name].masked_fill(~self._small[name], 0)
         return parts

@@ -35,8 +35,10 @@ MAX_TAPS = 1000
 
 @dataclass(frozen=True)
 class Tapped:
-    """Attributes:
-    places: For each tap, by its name among the outputs or gradients, what has just run. In that order.
+    """A program with taps, and its inputs.
+
+    Attributes:
+        places: What runs just before each tap, by the tap's name among the outputs or gradients, in order.
     """
 
     fn: Callable[..., Any]
@@ -45,7 +47,7 @@ class Tapped:
 
 
 def _module_paths(reference: Reference) -> dict[torch.nn.Module, str]:
-    """The outermost modules have no path, and go by their class."""
+    """The path of each module. The outermost ones have none, and go by the name of their class."""
     paths: dict[torch.nn.Module, str] = {}
     for root in reference.subject.captured.modules:
         if root not in paths:
@@ -54,7 +56,7 @@ def _module_paths(reference: Reference) -> dict[torch.nn.Module, str]:
 
 
 def tapped_ops(reference: Reference, spec: CallSpec) -> Tapped:
-    """The torch calls that the program made, in a straight line. Its Python is gone."""
+    """The torch calls that the program made, as straight-line code with a tap after each."""
     calls, returned, paths = CallGraph(), list[fx.Node](), _module_paths(reference)
 
     def after(_: Inputs, outputs: dict[str, Any]) -> None:
@@ -63,7 +65,7 @@ def tapped_ops(reference: Reference, spec: CallSpec) -> Tapped:
     def words(step: RecordedCall) -> str:
         line, module = step.place.line, next((paths[m] for m in step.place.modules if m in paths), None)
         op = step.op.strip("_") if step.op.startswith("__") else step.op
-        return f"{op}  {Path(line.file).name}:{line.number}" + f" ({module})" * bool(module)
+        return f"{op}  {Path(line.file).name}:{line.number}" + (f" ({module})" if module else "")
 
     conditions = replace(spec.conditions(reference.subject, after=after), backward=None)
     reference.run_under(spec.seed, conditions, lambda: calls)
@@ -71,7 +73,7 @@ def tapped_ops(reference: Reference, spec: CallSpec) -> Tapped:
     code = calls.graph.python_code("self")
     source = re.sub(r"\(self,? ?", "(", code.src[code.src.index("def forward") :], count=1)
     fn = function_from_source(source, "forward", dict(code.globals))
-    sparse = "or a few ops before " * (len(taps) >= MAX_TAPS * 0.9)
+    sparse = "or a few ops before " if len(taps) >= MAX_TAPS * 0.9 else ""
     places = {name: sparse + words(step) for name, step in taps.items()}
     return Tapped(fn, (tuple(calls.arguments.values()), {}), places)
 
@@ -186,10 +188,10 @@ _CALLS = 3
 
 
 def locate(trial: Trial, spec: CallSpec) -> list[str]:
-    """A line for a finding. With `spec.backward` it is a gradient that is wrong, and no output."""
+    """A finding's line on where an output, or with `spec.backward` a gradient, first goes wrong."""
     if not trial.executor.front_end.takes_any_function:
         return []
-    reference, direction = trial.reference, "in backward, " * spec.backward
+    reference, direction = trial.reference, "in backward, " if spec.backward else ""
     # Ops first, as they say more. A fault that needs the program's own Python shows only between modules.
     for tapping in (lambda *given: nullcontext(tapped_ops(*given)), tapped_modules):
         try:

@@ -1,9 +1,9 @@
 """The float64 verdict on one variant: identical, rounding or wrong, for each output and each gradient.
 
-The variant is called on several occasions, with other seeds and varied inputs. A tensor is wrong if
-- on any one spec its error is beyond what rounding can do, the ties that it may flip included; or
-- on every spec it is beyond what rounding does when it flips no tie. A deep ReLU network has ties on
-  most occasions, and they would otherwise hide an error a thousand times the noise.
+The variant is called several times, with other seeds and varied inputs. A tensor is wrong if
+- on any one call its error is beyond what rounding can do, the ties that it may flip included; or
+- on every call it is beyond the rounding bound, which is what rounding does when it flips no tie. A deep ReLU
+  network has ties on most calls, and they would otherwise hide an error a thousand times the noise.
 """
 
 from collections import defaultdict
@@ -35,11 +35,13 @@ CALLS, CALLS_FOR_A_SUSPECT = 5, 12
 
 @dataclass(frozen=True)
 class ValueCheck:
-    """Attributes:
-    spec: Where the mismatches were seen, or else the first.
-    unexplained: The tensors that differ, for which the executor's streams could not be established.
-    no_reference: Why no float64 reference could be built.
-    compared: There was anything to compare.
+    """What the calls of one variant showed.
+
+    Attributes:
+        spec: The call on which the mismatches were seen, or else the first.
+        unexplained: The tensors that differ, for which the executor's streams could not be established.
+        no_reference: Why no float64 reference could be built.
+        compared: There was anything to compare.
     """
 
     spec: CallSpec
@@ -52,13 +54,16 @@ class ValueCheck:
 
 
 def check_values(trial: Trial, first: CallSpec, count: int = CALLS, *, measure: bool = True) -> ValueCheck:
-    """Without `measure`, only what differs from eager is measured, and a pass has no accuracies."""
+    """Judge `count` calls, beginning with `first`.
+
+    Without `measure`, only what differs from eager is measured, and a pass has no accuracies.
+    """
     best = ValueCheck(
         first, unexplained=tuple(trial.reference.recording(first.grad, first.call).random_values)
     )
     for hypothesis, confirmed in _candidates(trial, Variant(first.grad), first.call):
         try:
-            found = _Series(hypothesis, first, measure).run(count)
+            found = _CallSeries(hypothesis, first, measure).run(count)
             # Streams that give all the observed values need no other confirmation.
             certain = [each for each in found.mismatches if _is_certain(hypothesis, confirmed, found, each)]
         except Diverged:
@@ -95,7 +100,9 @@ def _candidates(trial: Trial, variant: Variant, call: int) -> Iterator[tuple[Str
         yield StreamHypothesis(trial, variant, call), False
 
 
-class _Series:
+class _CallSeries:
+    """Successive calls of one variant, each compared with eager under one hypothesis of its streams."""
+
     def __init__(self, hypothesis: StreamHypothesis, first: CallSpec, measure: bool) -> None:
         self._hypothesis, self._first, self._measure = hypothesis, first, measure
         self._errors: dict[str, list[Distance]] = defaultdict(list)
@@ -148,7 +155,7 @@ class _Series:
         return replace(row, grade=grade, detectable=self._rounding_bound(row.name).rms)
 
     def _note(self, comparison: ValueComparison, suspects: Sequence[str], always: bool) -> list[str]:
-        """Gives the tensors whose error has so far always been beyond the calm."""
+        """Note this call's errors. Returns the tensors that exceeded the rounding bound on every call."""
         self._rounded.update(comparison.differing)
         nearest = (
             comparison.from_any_honest_run(set(suspects).intersection(comparison.names)) if suspects else {}
@@ -170,7 +177,7 @@ class _Series:
         ]
 
     def _rounding_bound(self, name: str) -> Distance:
-        """The lower quartile of the allowances: that of an spec on which jitter flipped no tie."""
+        """The lower quartile of the allowances: that of a call on which jitter flipped no tie."""
         allowances = self._allowances[name]
         rms, largest = (sorted(getattr(each, norm) for each in allowances) for norm in ("rms", "largest"))
         return Distance(rms[len(rms) // 4], largest[len(rms) // 4])
@@ -259,7 +266,7 @@ def _is_certain(hypothesis: StreamHypothesis, confirmed: bool, found: ValueCheck
         return True
     if not _other_generators_agree(comparison):
         return False
-    if mismatch.kind in (Discrepancy.WRONG, Discrepancy.NOT_FINITE) and comparator.no_draw_is_as_weak(
+    if mismatch.kind in (Discrepancy.WRONG, Discrepancy.NOT_FINITE) and comparator.is_below_every_effect(
         name, comparison.from_eager(name)
     ):
         return True

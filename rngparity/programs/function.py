@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
 
 def imports(program: "Program") -> list[str]:
-    has_checkpoint = any(step.checkpointed for step in program.steps)
-    return ["import torch", *["from torch.utils.checkpoint import checkpoint"] * has_checkpoint]
+    if any(step.checkpointed for step in program.steps):
+        return ["import torch", "from torch.utils.checkpoint import checkpoint"]
+    return ["import torch"]
 
 
 def module_source(program: "Program") -> str:
@@ -27,16 +28,14 @@ def definitions(program: "Program", name: str = "program") -> str:
     blocks = []
     for run in _runs(program):
         first = program.numbered_steps[run[0]]
-        body += ["torch._dynamo.graph_break()"] * first.after_break
+        if first.after_break:
+            body.append("torch._dynamo.graph_break()")
         if not first.checkpointed:
             body += (_statement(program, value) for value in run)
             continue
         given, results = _crossing(program, run)
-        block, arguments, returned = (
-            f"{name}_block{run[0]}",
-            _listed(program, given),
-            _listed(program, results),
-        )
+        block = f"{name}_block{run[0]}"
+        arguments, returned = _listed(program, given), _listed(program, results)
         blocks.append(
             define(block, arguments, [*(_statement(program, v) for v in run), f"return {returned}"])
         )
@@ -105,7 +104,7 @@ def _crossing(program: "Program", run: list[int]) -> tuple[list[int], list[int]]
 def _statement(program: "Program", value: int) -> str:
     step = program.numbered_steps[value]
     statement = f"{program.name(value)} = {step.expression([*map(program.name, step.arguments)])}"
-    return statement + "  # the raw fusion is cut here" * (value in program.cuts)
+    return f"{statement}  # the raw fusion is cut here" if value in program.cuts else statement
 
 
 def _listed(program: "Program", values: Iterable[int]) -> str:

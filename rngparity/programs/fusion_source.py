@@ -119,7 +119,8 @@ class _Lowering:
         self.lines: list[str] = []
         self._program, self._explicit, self._ops = program, explicit, _Ops(self.lines)
         self._tensors = {value: self._input(value) for value in range(len(program.inputs))}
-        self.lines += ["seed, offset = (fd.define_scalar(None, DataType.Int) for _ in range(2))"] * explicit
+        if explicit:
+            self.lines.append("seed, offset = (fd.define_scalar(None, DataType.Int) for _ in range(2))")
         for value, step in program.numbered_steps.items():
             result = self._compute(value)
             if step.definition.role == "write":

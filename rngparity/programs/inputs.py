@@ -45,7 +45,7 @@ class Input:
 
     def __str__(self) -> str:
         unusual = [word for word in (self.dtype, self.layout) if word not in ("float32", "contiguous")]
-        return " ".join([str(self.shape), *unusual, *["requires grad"] * self.requires_grad])
+        return " ".join([str(self.shape), *unusual]) + (" requires grad" if self.requires_grad else "")
 
     @property
     def type(self) -> TensorType:
@@ -84,9 +84,12 @@ def example_sources(inputs: Sequence[Input], device: str) -> list[str]:
     """The same tensors as `example_inputs`, as expressions that call `example`."""
     sources = []
     for given, seed in zip(inputs, _seeds(inputs), strict=True):
-        moves = [repr(device)] * (device != "cpu") + [f"torch.{given.dtype}"] * (given.dtype != "float32")
-        tensor = f"example({given.shape}, {seed})" + f".to({', '.join(moves)})" * bool(moves)
-        sources.append(LAYOUTS[given.layout].format(tensor) + ".requires_grad_()" * given.requires_grad)
+        moves = [] if device == "cpu" else [repr(device)]
+        if given.dtype != "float32":
+            moves.append(f"torch.{given.dtype}")
+        tensor = f"example({given.shape}, {seed})" + (f".to({', '.join(moves)})" if moves else "")
+        tensor = LAYOUTS[given.layout].format(tensor)
+        sources.append(f"{tensor}.requires_grad_()" if given.requires_grad else tensor)
     return sources
 
 

@@ -19,19 +19,21 @@ DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Op:
-    """Attributes:
-    role: Where the strategy may put it. Noise takes only its type from its argument; a mask reads it too.
-        A write changes its first argument in place.
-    source: A Python expression. `{0}` and `{1}` are the arguments and `{p}` is the parameter.
-    fusion: The same in nvFuser, from a `fusion.Emitter` and the arguments.
-    saves: What autograd keeps for backward, which a later write must leave alone.
-    fits: Given the arguments' types, rules out what PyTorch allows and a lowering cannot express.
-    parameters: Those that the strategy tries, simplest first.
-    min_elements: The strategy applies it to no smaller tensor.
-    on_inputs_only: It has a pole or grows fast, so the strategy takes its last argument from the inputs.
-    stream: What kind of numbers a draw receives.
-    given: A draw as an expression of its stream `{s}`.
-    undo: For a view, the fusion of its argument with new numbers in the part that is viewed.
+    """One kind of step.
+
+    Attributes:
+        role: Where the strategy may put it. Noise takes only its type from its argument; a mask reads it too.
+            A write changes its first argument in place.
+        source: A Python expression. `{0}` and `{1}` are the arguments and `{p}` is the parameter.
+        fusion: The same in nvFuser, from a `fusion_source.Emitter` and the arguments.
+        saves: What autograd keeps for backward, which a later write must leave alone.
+        fits: Given the arguments' types, rules out what PyTorch allows and a lowering cannot express.
+        parameters: Those that the strategy tries, simplest first.
+        min_elements: The strategy applies it to no smaller tensor.
+        on_inputs_only: It has a pole or grows fast, so the strategy takes its last argument from the inputs.
+        stream: What kind of numbers a draw receives.
+        given: A draw as an expression of its stream `{s}`.
+        undo: For a view, the fusion of its argument with new numbers in the part that is viewed.
     """
 
     role: Role
@@ -75,7 +77,7 @@ def _same_name(name: str) -> Callable[..., Any]:
 def _sum(axis: int, keepdim: bool = False) -> Op:
     return Op(
         "reduction",
-        f"{{0}}.sum({axis}{', keepdim=True' * keepdim})",
+        f"{{0}}.sum({axis}{', keepdim=True' if keepdim else ''})",
         lambda nv, a: nv.ops.sum(a, [axis % nv.rank], keepdim=keepdim),
         fits=lambda a: len(a.shape) > 1 and a.shape[axis] > 1,
     )

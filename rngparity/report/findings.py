@@ -62,9 +62,6 @@ class Explanation:
     draws: tuple[Draw, ...] = ()
     fates: Fates = ()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "cause", Cause(self.cause))
-
 
 @dataclass(frozen=True)
 class Finding:

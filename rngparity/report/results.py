@@ -1,7 +1,7 @@
 """What a check found, as plain data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rngparity.core.draws import Draw
 from rngparity.core.errors import UsageError
@@ -36,7 +36,7 @@ class Outcome:
         """All that went wrong. A finding does not hide a crash or a doubt, nor one crash another."""
         if self.status.is_ok:
             return
-        yield from (finding.as_problem() for finding in self.findings)
+        yield from (replace(finding.as_problem(), property=property) for finding in self.findings)
         yield from (Problem(property, Cause.CRASHED, crash) for crash in self.crashes)
         yield from (Problem(property, Cause.CRASHED, bug, is_harness_bug=True) for bug in self.harness_bugs)
         errors = (*self.crashes, *self.harness_bugs)

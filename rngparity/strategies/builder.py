@@ -55,12 +55,12 @@ class _Builder:
         if strand.spare_draw and (spare := self._add(strand.spare_draw, (0,))):
             self.spare.append(spare)
         self.owed = max(0, self.owed - 1)
-        opening, *rest = strand.moves()
+        draw, *rest = strand.moves()
         if len(unread := self._unread_ends()) >= self.allowed.max_outputs:
-            value = self._move(opening, unread[-1])
+            value = self._move(draw, unread[-1])
         else:
             start = _pick([0, 0, 1, 0, *reversed(self.ends)], strand.start)
-            value = self._move(opening, start) or self._move(opening, 0)
+            value = self._move(draw, start) or self._move(draw, 0)
         if value is None:
             return
         self.break_is_due = strand.break_after_draw

@@ -63,11 +63,13 @@ class Move:
 
 @dataclass(frozen=True)
 class Strand:
-    """Attributes:
-    optional: Left out if there are enough others. The shrinker cannot delete a list element this long.
-    spare_draw: Made first, and unused unless a binary op picks it up later.
-    extra_output: Selects a draw or an intermediate to return as well.
-    output_rank: Orders the outputs. A drawn permutation would make fewer outputs count as simpler.
+    """One chain of steps, from a draw to an ending.
+
+    Attributes:
+        optional: Left out if there are enough others. The shrinker cannot delete a list element this long.
+        spare_draw: Made first, and unused unless a binary op picks it up later.
+        extra_output: Selects a draw or an intermediate to return as well.
+        output_rank: Orders the outputs. A drawn permutation would make fewer outputs count as simpler.
     """
 
     optional: bool
@@ -138,13 +140,13 @@ def _strands(allowed: Restrictions) -> st.SearchStrategy[Strand]:
     return st.builds(
         Strand,
         st.sampled_from([True, False, False, False]),
-        _usually(None, draws * allowed.unused_draws, 6),
+        _usually(None, draws if allowed.unused_draws else [], 6),
         choices,
         moves(common_draws),
         st.lists(moves(anything + draws[:3] + mixers + allowed.named("write", "joining")), max_size=4),
         st.sampled_from([None, *allowed.named("reduction", "boundary")]),
-        _usually(False, [True] * allowed.checkpoints, 9),
-        _usually(False, [True] * allowed.graph_breaks, 15),
+        _usually(False, [True] if allowed.checkpoints else [], 9),
+        _usually(False, [True] if allowed.graph_breaks else [], 15),
         st.booleans(),
         _usually(None, range(4), 5),
         choices,

@@ -19,10 +19,12 @@ ProgramAndArgs = tuple[Callable[..., Any], tuple[Tensor, ...]]
 
 @dataclass(frozen=True)
 class Reported:
-    """Attributes:
-    executors: Those that the report was about.
-    requires: A package that it needs beside torch.
-    is_slow: A check takes more than a few seconds.
+    """A program after a public bug report.
+
+    Attributes:
+        executors: Those that the report was about.
+        requires: A package that it needs beside torch.
+        is_slow: A check takes more than a few seconds.
     """
 
     make: Callable[[], ProgramAndArgs]

@@ -13,11 +13,13 @@ Cell = Literal["fail", "known", "undecided", "pass", "skipped"]
 
 @dataclass(frozen=True)
 class SuiteResult:
-    """Attributes:
-    verdicts: By property.
-    known: The names of the known faults that showed, and `missed` of those that should have and did not.
-    segments: By variant, how nvFuser cut each fusion.
-    note: A line for under the table.
+    """What one test found.
+
+    Attributes:
+        verdicts: By property.
+        known: The names of the known faults that showed, and `missed` of those that should have and did not.
+        segments: By variant, how nvFuser cut each fusion.
+        note: A line for under the table.
     """
 
     row: str | None = None

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from rngparity import cli
 from rngparity.backends import registry
-from rngparity.cli import entry
 
 MODEL = """
 import torch
@@ -42,7 +42,7 @@ def project(tmp_path, monkeypatch):
     ],
 )
 def test_exit_status(argv, status, capsys):
-    assert entry.main(["check", *argv, "-p", "eager"]) == status
+    assert cli.main(["check", *argv, "-p", "eager"]) == status
     assert ("my_model.py:5" in capsys.readouterr().out) == bool(status)
 
 
@@ -63,7 +63,7 @@ def test_exit_status(argv, status, capsys):
     ],
 )
 def test_misuse_is_one_line_and_status_2(argv, message, capsys):
-    assert entry.main(["check", *argv]) == 2
+    assert cli.main(["check", *argv]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 
@@ -71,13 +71,13 @@ def test_misuse_is_one_line_and_status_2(argv, message, capsys):
 def test_files_and_accepting(project):
     command = ["check", "my_model.py:skipping", *ONES, "-e", "aot_eager", "--accepted", "accepted.toml"]
     (project / "accepted.toml").write_text("# ours")
-    assert entry.main([*command, "-p", "eager", "--json", "r.json", "--html", "r.html"]) == 1
+    assert cli.main([*command, "-p", "eager", "--json", "r.json", "--html", "r.html"]) == 1
     assert json.loads((project / "r.json").read_text())["findings"][0]["cause"] == "dropped"
     assert "return x * torch.rand_like(x) * scale" in (project / "r.html").read_text()
 
-    assert entry.main([*command, "-p", "eager", "--accept-new"]) == 0
+    assert cli.main([*command, "-p", "eager", "--accept-new"]) == 0
     assert (project / "accepted.toml").read_text().startswith("# ours\n[[accepted]]")
-    assert entry.main([*command, "-p", "eager", "outputs"]) == 1
+    assert cli.main([*command, "-p", "eager", "outputs"]) == 1
 
 
 def test_doctor_tells_what_works_what_fails_and_what_is_missing(monkeypatch, capsys):
@@ -88,16 +88,16 @@ def test_doctor_tells_what_works_what_fails_and_what_is_missing(monkeypatch, cap
     monkeypatch.setattr(
         registry, "BUILT_IN", table | {"absent": registry.BuiltIn(broken, (lambda: "install it",))}
     )
-    assert entry.main(["doctor"]) == 1
+    assert cli.main(["doctor"]) == 1
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line)
     assert (lines["dynamo"], lines["absent"]) == ("works", "unavailable: install it")
     assert "ZeroDivisionError" in lines["broken"]
     assert lines["torch"][0] == "2"
-    assert entry.main(["doctor", "--quick"]) == 0
+    assert cli.main(["doctor", "--quick"]) == 0
 
 
 def test_demo(capsys):
-    assert entry.main(["demo"]) == 0
+    assert cli.main(["demo"]) == 0
     out = capsys.readouterr().out
     assert "cause: dropped" in out
     before, other, after, same = (line.split("tensor")[1] for line in out.splitlines() if "tensor(" in line)
