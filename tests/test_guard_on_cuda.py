@@ -22,7 +22,8 @@ print(json.dumps(run_cuda_guard_checks()))
 BROKEN_GUARDS = """
 import json, os, torch
 from unittest.mock import patch
-from rngparity.generators import cuda as cuda_generators, guarding
+from rngparity.generators import cuda as cuda_generators
+from rngparity.generators import guarding
 from rngparity.generators.cuda import CudaBlock
 from rngparity.verification.guard_checks import run_in_forks
 

@@ -3,18 +3,18 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from os import PathLike
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from rngparity import simulator
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
 from rngparity.checking.remote import examine_remotely, is_remote
-from rngparity.checking.widening import widened
 from rngparity.core.draws import Draw
 from rngparity.core.errors import ParityError, UsageError
 from rngparity.core.wording import describe, unknown
@@ -26,7 +26,7 @@ from rngparity.report.accepted import read_accepted
 from rngparity.report.progress import progress_bar
 from rngparity.report.report import Report
 from rngparity.report.results import ExecutorReport
-from rngparity.running.inputs import Inputs, inputs_by_call
+from rngparity.running.inputs import Inputs, copy_tensors, inputs_by_call
 from rngparity.running.reference import Reference, failure_in_eager, reference_for
 from rngparity.workers.process import Worker
 
@@ -80,7 +80,7 @@ def check(
     reports: dict[str, ExecutorReport] = {}
     with ExitStack() as stack:
         progress_of = stack.enter_context(progress_bar(len(chosen) * len(options.properties)))
-        inputs = stack.enter_context(widened(fn, inputs, widen))
+        inputs = stack.enter_context(_widened(fn, inputs, widen))
         may_fail = any(PROPERTIES[name].if_eager_fails for name in options.properties)
         reference = stack.enter_context(reference_for(fn, inputs, options.seed, may_fail=may_fail))
         misuse = _misuse(reference)
@@ -226,3 +226,37 @@ def _notes(reference: Reference) -> Iterator[str]:
     for draw in found:
         if not draw.was_seen:
             yield f"The {draw.generator} generator moved with no draw to account for it (draw {draw.index})."
+
+
+@contextmanager
+def _widened(fn: Callable[..., Any], inputs: Sequence[Inputs], dtype: Any) -> Iterator[Sequence[Inputs]]:
+    """Yields the inputs in `dtype`. In the block, so are the floats that `fn` holds, and autocast is off.
+
+    A cast or an autocast block that is written in the program stays as it is.
+    """
+    if dtype is None:
+        yield inputs
+        return
+    if dtype not in (torch.float32, torch.float64):
+        raise UsageError(f"widen must be torch.float32, torch.float64 or None, not {dtype!r}")
+
+    def wide(tensor: Tensor) -> Tensor:
+        is_narrow = tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
+        return tensor.detach().to(dtype) if is_narrow else tensor.detach()
+
+    with reference_for(fn, inputs, 0, first_mode_only=True) as reference:
+        held = [saved.tensor for saved in reference.subject.captured.tensors.values()]
+    with ExitStack() as stack:
+        for tensor in held:
+            if tensor.is_leaf:  # a gradient must have its tensor's dtype
+                stack.callback(setattr, tensor, "grad", tensor.grad)
+                gradient, tensor.grad = tensor.grad, None
+            stack.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = wide(tensor)
+            if tensor.is_leaf:
+                stack.callback(setattr, tensor, "grad", None)
+                tensor.grad = None if gradient is None else wide(gradient)
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            torch.set_autocast_enabled(device, False)
+        yield copy_tensors(list(inputs), lambda given, copy: wide(copy).requires_grad_(given.requires_grad))

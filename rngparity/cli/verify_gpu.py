@@ -24,7 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rngparity.verification import verify
+    from rngparity.verification.measuring import verify
 
     require_writable(options.output)
     verification = verify(real_gpu=not options.no_gpu)

@@ -7,12 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rngparity.backends.stream_models import (
-    EAGER,
-    StreamModel,
-    Style,
-    as_eager,
-)
+from rngparity.backends.stream_models import EAGER, StreamModel, Style, as_eager
 from rngparity.tracing.kernels import state_bytes
 from rngparity.tracing.recording import Recording
 

@@ -15,17 +15,8 @@ from rngparity.compare.finite_differences import SlopeTest
 from rngparity.compare.streams import StreamComparison, Verdict, stream_comparator
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.stream_recovery import StreamHypothesis, exposed_streams, recover_streams
-from rngparity.judging.gradients import (
-    PLAIN,
-    WITH_GRAD,
-    ignores_generators,
-    no_gradient,
-)
-from rngparity.judging.property import (
-    Property,
-    needs_autograd,
-    needs_draws,
-)
+from rngparity.judging.gradients import PLAIN, WITH_GRAD, ignores_generators, no_gradient
+from rngparity.judging.property import Property, needs_autograd, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions

@@ -20,10 +20,7 @@ from rngparity.core.errors import ProgramError
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.probes import SIZE, DrawKind, draw_kind, probing
 from rngparity.diagnosis.schedules import schedulable
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-)
+from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions, Start

@@ -11,12 +11,7 @@ from rngparity.diagnosis.causes import LabelledVariant, explain_generators
 from rngparity.diagnosis.schedules import schedulable
 from rngparity.diagnosis.stream_recovery import exposed_streams, recover_streams
 from rngparity.judging.contrasts import contrast, judge
-from rngparity.judging.property import (
-    NO_RANDOM_OUTPUT,
-    Property,
-    needs_compiler,
-    needs_draws,
-)
+from rngparity.judging.property import NO_RANDOM_OUTPUT, Property, needs_compiler, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.trial import Trial

@@ -12,11 +12,7 @@ from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.schedules import schedulable
 from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-    needs_random_output,
-)
+from rngparity.judging.property import Property, needs_draws, needs_random_output
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.subject import Run

@@ -6,10 +6,7 @@ from rngparity.compare.dependence import agreement, eager_streams, is_the_progra
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.schedules import schedulable
 from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-)
+from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation, ReceivedStream
 from rngparity.running.trial import Trial

@@ -1,16 +1,7 @@
 """Streams are the same whichever outputs are returned, and when draws or intermediates are returned too."""
 
-from rngparity.judging.contrasts import (
-    exposed_variants,
-    judge,
-    output_contrasts,
-    output_selections,
-)
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-    needs_random_output,
-)
+from rngparity.judging.contrasts import exposed_variants, judge, output_contrasts, output_selections
+from rngparity.judging.property import Property, needs_draws, needs_random_output
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.running.trial import Trial
 

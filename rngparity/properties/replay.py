@@ -7,10 +7,7 @@ from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.causes import LabelledVariant
 from rngparity.judging.contrasts import contrast, judge
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-)
+from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions, Run

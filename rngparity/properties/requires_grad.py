@@ -1,11 +1,7 @@
 """Streams are the same with and without `requires_grad`, and under `no_grad`."""
 
 from rngparity.judging.contrasts import contrast, grad_mode_pairs, judge
-from rngparity.judging.property import (
-    Property,
-    needs_autograd,
-    needs_draws,
-)
+from rngparity.judging.property import Property, needs_autograd, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad

@@ -2,10 +2,7 @@
 
 from rngparity.core.evidence import is_recut
 from rngparity.judging.contrasts import Contrast, contrast, grad_mode_pairs, judge, output_contrasts
-from rngparity.judging.property import (
-    Property,
-    needs_draws,
-)
+from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.running.trial import Trial
 

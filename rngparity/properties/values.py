@@ -13,10 +13,7 @@ from rngparity.diagnosis.stream_recovery import has_eagers_outputs
 from rngparity.diagnosis.value_check import CALLS, ValueCheck, check_values
 from rngparity.judging.eager_failures import check_raises_too
 from rngparity.judging.gradients import ignores_generators, no_gradient
-from rngparity.judging.property import (
-    Property,
-    needs_compiler,
-)
+from rngparity.judging.property import Property, needs_compiler
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.accuracy import Accuracy, share
 from rngparity.report.findings import Explanation

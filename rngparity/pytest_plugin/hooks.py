@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from rngparity.suite.options import Options, add_options
-from rngparity.suite.session import SuiteSession
+from rngparity.suite.session import Options, SuiteSession, add_options
 
 if TYPE_CHECKING:
     from rngparity.generators import Guard

@@ -10,7 +10,7 @@ from rngparity.checking.known_faults import GENERATED, KnownFault
 from rngparity.core.verdicts import Cause, Status
 from rngparity.report.matching import Problem
 from rngparity.report.results import ExecutorReport
-from rngparity.suite.fixed import SuiteProgram
+from rngparity.suite.programs import SuiteProgram
 from rngparity.suite.results import Cell, SuiteResult
 from rngparity.suite.rows import Row
 

@@ -1,4 +1,4 @@
-"""What one test of the suite found. It travels as JSON in the test's report, so xdist and JUnit carry it."""
+"""What one test of the suite found."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ Cell = Literal["fail", "known", "undecided", "pass", "skipped"]
 
 @dataclass(frozen=True)
 class SuiteResult:
-    """What one test found.
+    """What one test found. It travels as JSON in the test's report, so xdist and JUnit carry it.
 
     Attributes:
         verdicts: By property.

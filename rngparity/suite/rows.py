@@ -8,7 +8,7 @@ from rngparity.backends.executor import Executor
 from rngparity.backends.names import ExecutorName, parse_name
 from rngparity.pinning.executors import as_executor
 from rngparity.properties import PROPERTIES
-from rngparity.suite.fixed import FIXED, SuiteProgram
+from rngparity.suite.programs import FIXED, SuiteProgram
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,106 @@
-"""The suite's hooks into a pytest run. They do nothing, and import no torch, unless the suite runs."""
+"""The suite's part in a pytest run: its options, each test's result, and the hooks.
 
+Every pytest run imports this file. It does nothing, and imports no torch, unless the suite runs.
+"""
+
+import argparse
+import secrets
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from rngparity.core.errors import UsageError
-from rngparity.suite.options import Options
+from rngparity.core.wording import comma_separated
 from rngparity.suite.results import SuiteResult
+
+_OPTIONS = pytest.StashKey["Options"]()
+
+
+def _seed(text: str) -> int:
+    if text == "random":
+        return secrets.randbits(32)
+    return _integer(text, range(-(2**63), 2**64), "'random', or an integer from -2**63 to 2**64 - 1")
+
+
+def _examples(text: str) -> int:
+    return _integer(text, range(10_001), "an integer from 0 to 10000")
+
+
+def _integer(text: str, allowed: range, words: str) -> int:
+    try:
+        if int(text) in allowed:
+            return int(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be {words}, not {text!r}")
+
+
+def _names(text: str) -> list[str]:
+    if names := comma_separated(text):
+        return names
+    raise argparse.ArgumentTypeError("must name at least one executor, as in inductor,thunder")
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("rngparity", "random numbers under compiled PyTorch executors").addoption
+    add(
+        "--rngparity-seed",
+        type=_seed,
+        default=0,
+        metavar="SEED",
+        help="an integer, or 'random': the seed of the suite, of the guard and of the watch (default: 0)",
+    )
+    add(
+        "--rngparity-executors",
+        type=_names,
+        action="extend",
+        metavar="NAMES",
+        help="the suite's executors, with commas; module:attribute is your own (default: all available)",
+    )
+    add(
+        "--rngparity-examples",
+        type=_examples,
+        metavar="N",
+        help="how many generated programs the suite gives each executor (default: fewer for slow ones)",
+    )
+    for flag, what in {
+        "all": "have the suite check every property of every program under every executor; slow",
+        "strict": "have the suite fail on known faults too",
+        "guard": "run each test in a guard, seeded from --rngparity-seed and the test's id",
+        "watch": "after the last test, check the functions that were given to torch.compile or thunder.jit",
+    }.items():
+        add(f"--rngparity-{flag}", action="store_true", help=what)
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int
+    executors: list[str] | None
+    examples: int | None
+    everything: bool
+    strict: bool
+    guard: bool
+    watch: bool
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Options":
+        if _OPTIONS not in config.stash:
+            names = ("executors", "examples", "all", "strict", "guard", "watch")
+            # An xdist worker parses the command line again, and would pick another random seed.
+            seed = getattr(config, "workerinput", {}).get("rngparity_seed", config.option.rngparity_seed)
+            config.stash[_OPTIONS] = cls(seed, *(config.getoption(f"rngparity_{n}") for n in names))
+        return config.stash[_OPTIONS]
+
+    def repeating(self) -> list[str]:
+        """The arguments that make the suite ask and judge as it does now."""
+        arguments = [f"--rngparity-seed={self.seed}"]
+        if self.examples is not None:
+            arguments.append(f"--rngparity-examples={self.examples}")
+        flags = {"--rngparity-all": self.everything, "--rngparity-strict": self.strict}
+        return arguments + [flag for flag, is_set in flags.items() if is_set]
+
 
 FOLDER = Path(__file__).parent
 SLOW = "rngparity_slow"

@@ -8,14 +8,11 @@ import pytest
 from rngparity.checking.known_faults import faults_known_here
 from rngparity.core.verdicts import Cause, Status
 from rngparity.report.matching import Problem
-from rngparity.suite.fixed import FIXED, SuiteProgram
-from rngparity.suite.generated import generated
 from rngparity.suite.grading import Judgement, examine, judge
-from rngparity.suite.options import Options
-from rngparity.suite.reported import REPORTED
+from rngparity.suite.programs import FIXED, REPORTED, SuiteProgram, generated
 from rngparity.suite.results import SuiteResult
 from rngparity.suite.rows import Row, select_rows
-from rngparity.suite.session import SLOW
+from rngparity.suite.session import SLOW, Options
 
 # A project's `filterwarnings = error` would turn the compilers' own warnings into crashes.
 pytestmark = pytest.mark.filterwarnings("ignore")

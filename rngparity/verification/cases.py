@@ -11,7 +11,7 @@ import torch
 from rngparity.backends.nvfuser_segments import recording_segments
 from rngparity.programs import Program, Step
 from rngparity.programs.fusion import lower
-from rngparity.verification.records import MeasuredRun, Output
+from rngparity.verification.comparing import MeasuredRun, Output
 
 SEED = 2**40 + 20  # both words of the key matter
 # Absolute tolerances. A GPU's sine, cosine and logarithm are approximate, and it sums in another order.

@@ -5,12 +5,14 @@ import platform
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import packages_distributions, version
+from importlib.util import find_spec
 from pathlib import Path
 
 from rngparity import simulator
-from rngparity.core.errors import RngParityError, UsageError
-from rngparity.verification.records import Device, Measurements
+from rngparity.core.errors import ExecutorUnavailable, RngParityError, UsageError
+from rngparity.verification.comparing import Device, Measurements, Verification, compare
 
 TIMEOUT_SECONDS = 1200
 
@@ -72,3 +74,17 @@ def _versions() -> dict[str, str]:
     packages = ["rngparity", "torch", "lightning-thunder", *packages_distributions()["nvfuser_direct"]]
     installed = {name: version(name) for name in packages}
     return {"python": platform.python_version(), "cuda": str(torch.version.cuda), **installed}
+
+
+def verify(*, real_gpu: bool = True) -> Verification:
+    """Without `real_gpu` the simulated device stands on both sides, and the result says so."""
+    if real_gpu:
+        require_gpu()
+    if reason := simulator.unavailable_reason():
+        raise ExecutorUnavailable(reason)
+    if not (find_spec("nvfuser_direct") and find_spec("thunder")):
+        raise ExecutorUnavailable("verify-gpu needs nvFuser and Thunder: pip install 'rngparity[nvfuser]'")
+    with ThreadPoolExecutor() as threads:
+        reference = threads.submit(measure, simulated=not real_gpu, check_guard=True)
+        simulated = threads.submit(measure, simulated=True, check_guard=False)
+    return compare(reference.result(), simulated.result())

@@ -12,6 +12,7 @@ from torch.utils._pytree import register_pytree_node
 
 import rngparity
 from rngparity.core.trees import map_tensors, tensors_of
+from rngparity.running.reference import reference_for
 
 X = torch.linspace(1, 2, 96).reshape(8, 12)
 
@@ -108,8 +109,6 @@ def test_a_buffer_whose_name_begins_with_output_is_not_taken_for_one():
         def forward(self, x):
             self.output(x * torch.rand_like(x))
             return x * 2, x * torch.rand_like(x)
-
-    from rngparity.running.reference import reference_for
 
     with reference_for(Model(), [((X,), {})], seed=0) as reference:
         recording = reference.recording(reference.base)

@@ -1,10 +1,10 @@
 """A bug of rngparity is reported as its own, with the traceback: never as a crash, and never as a skip."""
 
 import json
+import os
 import pickle
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import broken_executors as broken
 import pytest
@@ -26,6 +26,10 @@ def noisy(x):
 
 def planted_bug(*_, **__):
     raise RuntimeError("planted")
+
+
+def exit_with_3(emit):
+    os._exit(3)
 
 
 def assert_ours(report, executor, property):
@@ -95,7 +99,7 @@ def test_a_worker_tells_a_bug_from_a_death_and_starts_anew_after_either():
         with pytest.raises(rngparity.HarnessError, match=r"(?s)Traceback.*TypeError"):
             call(len)
         with pytest.raises(WorkerLost, match="exit code 3"):
-            call(partial(eval, "__import__('os')._exit(3)", {}))
+            call(exit_with_3)
         assert call(callable) is True
     assert worker.starts == 3
     with pytest.raises(WorkerLost, match="closed"):

@@ -9,10 +9,8 @@ from rngparity import Draw, Finding, UsageError
 from rngparity.checking.known_faults import FILE, known_faults, parse
 from rngparity.properties import PROPERTIES
 from rngparity.report.results import ExecutorReport, Outcome
-from rngparity.suite.fixed import FIXED
-from rngparity.suite.generated import generated
 from rngparity.suite.grading import judge
-from rngparity.suite.reported import REPORTED
+from rngparity.suite.programs import FIXED, REPORTED, generated
 from rngparity.suite.rows import DEFAULT_ROWS, Row
 
 LIST = """

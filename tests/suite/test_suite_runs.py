@@ -106,7 +106,7 @@ def test_the_suite_fails_unless_some_program_was_cut_differently(project):
         from dataclasses import replace
         from rngparity.programs import Program
         from rngparity.programs import Step
-        from rngparity.suite.fixed import FIXED
+        from rngparity.suite.programs import FIXED
 
         program = Program(((8, 16),), (Step("uniform", (0,)), Step("mul", (0, 1))), (2,))
         FIXED["two_reductions"] = replace(FIXED["two_reductions"], fn=program.fn, args=program.args)

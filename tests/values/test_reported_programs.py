@@ -10,7 +10,7 @@ import torch
 from value_faults import grades, said, values
 
 import rngparity
-from rngparity.suite.reported import REPORTED
+from rngparity.suite.programs import REPORTED
 
 
 def built(name):
