@@ -82,9 +82,7 @@ def unpinned_executor(name: ExecutorName, label: str, options: dict[str, Any]) -
             raise UsageError(f"{name.base} is not built in, and takes no options")
         return replace(_imported(name.base), name=label)
     if name.base not in BUILT_IN:
-        raise ExecutorUnavailable(
-            f"{unknown('executor', name.base, BUILT_IN)} The built-in ones: {', '.join(BUILT_IN)}"
-        )
+        raise ExecutorUnavailable(unknown("executor", name.base, BUILT_IN, "The built-in ones"))
     if reason := unavailable_reason(name.base):
         raise ExecutorUnavailable(f"executor {name.base!r} is not available: {reason}")
     make = BUILT_IN[name.base].make

@@ -68,9 +68,8 @@ def check(
         accepted: A TOML file of findings that do not count against `report.ok`.
     """
     _require_plain_callable(fn)
-    options = CheckOptions(
-        _properties(properties), checked_seed(seed), bool(require_eager), _timeout(timeout)
-    )
+    names, seed = _properties(properties), checked_seed(seed)
+    options = CheckOptions(names, seed, bool(require_eager), _timeout(timeout))
     acceptances = () if accepted is None else tuple(read_accepted(accepted, list(PROPERTIES)))
     chosen, unavailable = _executors(executors, fn)
     if pin is not None:
@@ -79,10 +78,10 @@ def check(
 
     reports: dict[str, ExecutorReport] = {}
     with ExitStack() as stack:
-        progress_of = stack.enter_context(progress_bar(len(chosen) * len(options.properties)))
+        progress_of = stack.enter_context(progress_bar(len(chosen) * len(names)))
         inputs = stack.enter_context(_widened(fn, inputs, widen))
-        may_fail = any(PROPERTIES[name].if_eager_fails for name in options.properties)
-        reference = stack.enter_context(reference_for(fn, inputs, options.seed, may_fail=may_fail))
+        may_fail = any(PROPERTIES[name].if_eager_fails for name in names)
+        reference = stack.enter_context(reference_for(fn, inputs, seed, may_fail=may_fail))
         misuse = _misuse(reference)
         worker = stack.enter_context(closing(Worker(simulated=simulator.is_installed())))
         for executor in chosen:
@@ -97,11 +96,8 @@ def check(
     notes = list(_notes(reference))
     if widen is not None:
         notes.append(f"It was checked in {widen}, not in its own dtypes.")
-    checked = tuple(options.properties)
-    others = tuple(name for name in PROPERTIES if name not in checked)
-    report = Report(
-        _name(fn), options.seed, checked, reports, found, tuple(notes), unavailable, acceptances, others
-    )
+    others = tuple(name for name in PROPERTIES if name not in names)
+    report = Report(_name(fn), seed, names, reports, found, tuple(notes), unavailable, acceptances, others)
     if misuse is not None and not report.findings:
         raise failure_in_eager(misuse) from misuse
     return report
@@ -184,14 +180,12 @@ def _listed(given: Any, what: str) -> list[Any]:
     return items
 
 
-def _properties(given: Iterable[str] | None) -> list[str]:
+def _properties(given: Iterable[str] | None) -> tuple[str, ...]:
     names = list(PROPERTIES) if given is None else _listed(given, "properties")
     for name in names:
         if not isinstance(name, str) or name not in PROPERTIES:
-            raise UsageError(
-                f"{unknown('property', name, PROPERTIES)} The properties: {', '.join(PROPERTIES)}"
-            )
-    return [name for name in PROPERTIES if name in names]
+            raise UsageError(unknown("property", name, PROPERTIES, "The properties"))
+    return tuple(name for name in PROPERTIES if name in names)
 
 
 def _timeout(given: Any) -> float | None:

@@ -83,12 +83,7 @@ def examine(
     reference: Reference, executor: Executor, options: CheckOptions, progress: Progress
 ) -> ExecutorReport:
     device = device_name(reference)
-    trial = Trial(
-        reference,
-        executor,
-        require_eager=options.require_eager,
-        on_compile=lambda variant: progress.compiling(str(variant)),
-    )
+    trial = Trial(reference, executor, require_eager=options.require_eager, on_compile=progress.compiling)
     outcomes: dict[str, Outcome] = {}
     earlier: list[tuple[Topic, Finding]] = []
     for name in sorted(options.properties, key=lambda name: PROPERTIES[name].topic is Topic.ARITHMETIC):
@@ -99,25 +94,17 @@ def examine(
         progress.finished(name, outcomes[name])
 
     coverage, left = _coverage(trial)
-    notes = tuple(
-        f"eager's {op} is seeded here, but its numbers are not a GPU's"
-        for op in simulator.take_unmodelled_draws()
-    )
-    segments = {
-        str(variant): tuple(tuple(map(str, fusion)) for fusion in cuts)
-        for variant, cuts in trial.cuts().items()
-    }
-    outcomes = {name: outcomes[name] for name in options.properties}
+    unmodelled = simulator.take_unmodelled_draws()
     return ExecutorReport(
         executor.name,
-        outcomes,
+        {name: outcomes[name] for name in options.properties},
         executor.is_reference,
         device,
         coverage,
         left,
         len(trial.compiles),
-        segments,
-        notes,
+        {str(variant): tuple(tuple(map(str, f)) for f in cuts) for variant, cuts in trial.cuts().items()},
+        tuple(f"eager's {op} is seeded here, but its numbers are not a GPU's" for op in unmodelled),
     )
 
 

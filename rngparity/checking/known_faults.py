@@ -74,14 +74,10 @@ class KnownFaults:
     newest_tested: Mapping[str, Version]
 
     def present_in(self, installed: Mapping[str, Version]) -> list[KnownFault]:
-        return [
-            fault
-            for fault in self.faults
-            if all(
-                any(release in SpecifierSet(span) for release in self._releases_like(package, installed))
-                for package, span in fault.versions.items()
-            )
-        ]
+        def holds(package: str, span: str) -> bool:
+            return any(release in SpecifierSet(span) for release in self._releases_like(package, installed))
+
+        return [fault for fault in self.faults if all(holds(*each) for each in fault.versions.items())]
 
     def untested(self, installed: Mapping[str, Version]) -> list[str]:
         """The packages that are newer than any tested."""

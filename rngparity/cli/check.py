@@ -20,32 +20,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("target", metavar="MODULE:EXPR", help="a module's name or a .py file, and the function or nn.Module")
-    add(
-        "-a",
-        "--args",
-        default="()",
-        metavar="EXPR",
-        help="a tensor, a tuple, or a function of the call's number",
-    )
+    forms = "a tensor, a tuple, or a function of the call's number"
+    add("-a", "--args", default="()", metavar="EXPR", help=forms)
     add("-k", "--kwargs", default="None", metavar="EXPR", help="a dict")
-    add(
-        "-e",
-        "--executors",
-        type=comma_separated,
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="(default: all)",
-    )
-    add(
-        "-p",
-        "--properties",
-        type=comma_separated,
-        nargs="+",
-        action="extend",
-        metavar="NAME",
-        help="(default: all)",
-    )
+    for flags in ("-e", "--executors"), ("-p", "--properties"):
+        add(*flags, type=comma_separated, nargs="+", action="extend", metavar="NAME", help="(default: all)")
     add("--seed", type=int, default=0, help="of the check, the import and each EXPR (default: 0)")
     add("--pin", choices=["eager", "philox"], help="check the pinned form of each executor")
     add("--require-eager", action="store_true", help="hold every executor to eager's numbers")
@@ -109,9 +88,9 @@ def _load(source: str) -> ModuleType:
     if path.suffix == ".py" and not path.is_file():
         raise UsageError(f"there is no file {source}")
     # As `python file.py` and `python -m module` do, so that the user's own imports work.
-    sys.path[:0] = (
-        [str(path.resolve().parent), str(Path.cwd())] if path.suffix == ".py" else [str(Path.cwd())]
-    )
+    sys.path.insert(0, str(Path.cwd()))
+    if path.suffix == ".py":
+        sys.path.insert(0, str(path.resolve().parent))
     try:
         if path.suffix != ".py":
             return import_module(source)

@@ -10,9 +10,8 @@ from rngparity.core.verdicts import Status
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--quick", action="store_true", help="only look for each executor, and compile nothing"
-    )
+    add = parser.add_argument
+    add("--quick", action="store_true", help="only look for each executor, and compile nothing")
     parser.set_defaults(run=run)
 
 
@@ -61,9 +60,8 @@ def _failure(executor: str) -> str | None:
     from rngparity.programs import Program, Step
 
     noisy = Program([(8, 16)], [Step("uniform", (0,)), Step("mul", (0, 1)), Step("mul", (0, 2))], [3])
-    outcome = check(noisy.fn, noisy.args, executors=[executor], properties=["replay"]).outcome(
-        executor, "replay"
-    )
+    report = check(noisy.fn, noisy.args, executors=[executor], properties=["replay"])
+    outcome = report.outcome(executor, "replay")
     if outcome.status is Status.PASS:
         return None
     return (*outcome.reasons, *(finding.headline for finding in outcome.findings))[0]

@@ -46,9 +46,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="rngparity", description="Check the random numbers of compiled PyTorch.", allow_abbrev=False
-    )
+    description = "Check the random numbers of compiled PyTorch."
+    parser = _Parser(prog="rngparity", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"rngparity {version('rngparity')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():

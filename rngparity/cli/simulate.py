@@ -10,10 +10,9 @@ from rngparity.core.errors import UsageError
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [--devices N] SCRIPT.py [args]"
-    parser.add_argument(
-        "--devices", type=int, default=1, metavar="N", help="how many to simulate (default: 1)"
-    )
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT.py [args]")
+    add = parser.add_argument
+    add("--devices", type=int, default=1, metavar="N", help="how many to simulate (default: 1)")
+    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT.py [args]")
     parser.set_defaults(run=run)
 
 

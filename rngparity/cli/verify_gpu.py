@@ -8,18 +8,10 @@ from rngparity.cli.common import CLEAN, FINDINGS, require_writable, write
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        default="verify-gpu.json",
-        help="where to write JSON (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--no-gpu",
-        action="store_true",
-        help="put the simulated device on both sides: this tries the command, and verifies nothing",
-    )
+    add, default = parser.add_argument, "verify-gpu.json"
+    add("-o", "--output", type=Path, default=default, help="where to write JSON (default: %(default)s)")
+    rehearsal = "put the simulated device on both sides: this tries the command, and verifies nothing"
+    add("--no-gpu", action="store_true", help=rehearsal)
     parser.set_defaults(run=run)
 
 

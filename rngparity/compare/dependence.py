@@ -68,9 +68,8 @@ def agreement(
         a, b = (streams_at(reference.nth_seed(2 * len(changes) + i)) for i in (0, 1))
         if a is None or b is None:
             return None
-        changes.append(
-            {key: _signs(a[key], b[key]) for key in a if key in b and a[key].shape == b[key].shape}
-        )
+        shared = [key for key in a if key in b and a[key].shape == b[key].shape]
+        changes.append({key: _signs(a[key], b[key]) for key in shared})
         for key, signs in changes[-1].items():
             totals[key] = totals.get(key, 0) + int(signs.abs().sum())
         seen = {key: len(changes) * len(signs) for key, signs in changes[-1].items()}

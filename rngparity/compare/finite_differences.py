@@ -52,10 +52,8 @@ class SlopeTest:
         def loss(shift: float) -> float:
             shifts = {name: shift * change for name, change in direction.items()}
             run = self.run(seed, Conditions(Grad.ON, shifts=shifts))
-            outputs = {
-                name: run.values[name] for name in run.returned if run.values[name].is_floating_point()
-            }
-            return sum(_dot(cotangent(name, value), value) for name, value in outputs.items())
+            outputs = {name: run.values[name] for name in run.returned}
+            return sum(_dot(cotangent(name, t), t) for name, t in outputs.items() if t.is_floating_point())
 
         quotient = (loss(step) - loss(-step)) / (2 * step)
         return quotient if math.isfinite(quotient) else math.inf

@@ -198,11 +198,9 @@ class EagerReplay:
 
     def in_float64(self) -> Values:
         """Raises `NoReference`."""
-        for recorded in self._recording.kernels.values():
+        for index, recorded in self._recording.kernels.items():
             if recorded.kernel.kernel.family == "hidden":
-                raise NoReference(
-                    f"the numbers of draw {recorded.draw.index} never leave {recorded.kernel.op}"
-                )
+                raise NoReference(f"the numbers of draw {index} never leave {recorded.kernel.op}")
         try:
             return self._twins(Float64(decides=True))
         except NoReference:

@@ -111,11 +111,8 @@ class StreamComparator:
 
     def rounding_moves_generators(self, seed: int) -> bool:
         """Rejection samplers take more or fewer numbers when their parameters round otherwise."""
-        ends = (self._jittered(seed, Jitter(salt, TIE_ULPS)).after for salt in range(3))
-        return any(
-            end != self._reference.run(self._conditions.grad, seed, self._conditions.call).after
-            for end in ends
-        )
+        plain = self._reference.run(self._conditions.grad, seed, self._conditions.call)
+        return any(self._jittered(seed, Jitter(salt, TIE_ULPS)).after != plain.after for salt in range(3))
 
     def _judge(self, name: str, a: Tensor | None, b: Tensor | None, seed: int, quick: bool) -> Verdict:
         if a is None or b is None:

@@ -70,8 +70,8 @@ class ValueComparison:
         own, eager = observed.metadata, replay.plain.metadata
         comparable = own.comparable(eager)
         if comparable == own.forms.keys() == eager.forms.keys():  # or else the cotangents differ
-            comparable = replay.plain.tensors.keys() - (
-                observed.without_gradient & replay.plain.without_gradient
+            comparable = self.eagers.tensors.keys() - (
+                observed.without_gradient & self.eagers.without_gradient
             )
         self._wholes = [name for name in replay.plain.tensors if name in comparable]
         gaps = {name: _small_elements(replay.plain.tensors[name]) for name in self._wholes}
@@ -94,9 +94,8 @@ class ValueComparison:
         found = list(self.observed.metadata.mismatches(self.eagers.metadata))
         for name in self.observed.without_gradient.intersection(self.differing):
             if not self._is_zero(name):
-                found.append(
-                    Mismatch(Discrepancy.NO_GRADIENT, name, f"{name} is None, and in eager it is not")
-                )
+                detail = f"{name} is None, and in eager it is not"
+                found.append(Mismatch(Discrepancy.NO_GRADIENT, name, detail))
         return found
 
     def numeric_mismatches(self) -> Iterator[Mismatch]:
@@ -107,9 +106,8 @@ class ValueComparison:
                 continue
             if (odd := self._misplaced(name)) is not None:
                 own, eager = (torch.where(odd, run[name], 0) for run in (self._own, self._eager))
-                yield Mismatch(
-                    Discrepancy.NOT_FINITE, self.whole_name(name), describe_difference(name, own, eager)
-                )
+                detail = describe_difference(name, own, eager)
+                yield Mismatch(Discrepancy.NOT_FINITE, self.whole_name(name), detail)
             elif not self._is_rounding(name):
                 yield self.as_wrong(name)
             else:
@@ -188,10 +186,8 @@ class ValueComparison:
     def _error(self, name: str) -> Distance:
         """The distance to eager or to the float64 reference, whichever is smaller: both are honest."""
         own, eager, exact = self._own[name], self._eager[name], self._exact[name]
-        errors = (
-            distance(own, _patched(a, b), finite_only=True) for a, b in ((eager, exact), (exact, eager))
-        )
-        return min(errors, key=lambda error: error.rms)
+        honest = _patched(eager, exact), _patched(exact, eager)
+        return min((distance(own, each, finite_only=True) for each in honest), key=lambda error: error.rms)
 
     def _misplaced(self, name: str) -> Tensor | None:
         """A mask of the NaNs and infinities that differ from eager's, or None if there are none.

@@ -1,7 +1,7 @@
 """Small pieces of English."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 
 def count(number: int, noun: str) -> str:
@@ -16,10 +16,10 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
-def unknown(what: str, given: object, known: Iterable[str]) -> str:
-    """The sentence that refuses a name, and suggests the nearest known one."""
-    nearest = difflib.get_close_matches(str(given), known, 1)
-    return f"unknown {what} {given!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
+def unknown(what: str, given: object, known: Collection[str], heading: str) -> str:
+    """The message that refuses a name. It suggests the nearest known one, and lists all after `heading`."""
+    guess = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(str(given), known, 1))
+    return f"unknown {what} {given!r}.{guess} {heading}: {', '.join(known)}"
 
 
 def comma_separated(text: str) -> list[str]:

@@ -102,9 +102,8 @@ def _tap_gradients(calls: CallGraph, returned: Sequence[fx.Node]) -> dict[str, R
         taps[gradient_name(f"argument {len(calls.arguments)}")] = step
         zero = calls.argument(torch.zeros_like(tensor, requires_grad=True))
         with graph.inserting_before(step.node):
-            step.node.replace_input_with(
-                node, graph.call_method("add_" if is_written else "add", (node, zero))
-            )
+            tapped = graph.call_method("add_" if is_written else "add", (node, zero))
+            step.node.replace_input_with(node, tapped)
     graph.output(tuple(returned))
     return taps
 
@@ -133,9 +132,8 @@ def _hooked(edges: Sequence[_ModuleEdge], tap: Callable[[int, Tensor], Tensor]) 
 
     with ExitStack() as stack:
         for position, edge in enumerate(edges):
-            register = (
-                edge.module.register_forward_hook if edge.leaving else edge.module.register_forward_pre_hook
-            )
+            module = edge.module
+            register = module.register_forward_hook if edge.leaving else module.register_forward_pre_hook
             stack.enter_context(register(hook_for(position)))
         yield
 
@@ -176,12 +174,9 @@ def tapped_modules(reference: Reference, spec: CallSpec) -> Iterator[Tapped]:
         places[name] = f"{between}the module {paths[edge.module]} ({type(edge.module).__name__})"
     args, kwargs = subject.inputs[spec.call]
     subject.captured.reset()
+    in_order = dict(reversed(places.items())) if backward else places
     with _hooked(list(zeros), tap):
-        yield Tapped(
-            program,
-            ((list(zeros.values()), *args), kwargs),
-            dict(reversed(places.items())) if backward else places,
-        )
+        yield Tapped(program, ((list(zeros.values()), *args), kwargs), in_order)
 
 
 _CALLS = 3

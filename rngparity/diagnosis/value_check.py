@@ -58,9 +58,8 @@ def check_values(trial: Trial, first: CallSpec, count: int = CALLS, *, measure: 
 
     Without `measure`, only what differs from eager is measured, and a pass has no accuracies.
     """
-    best = ValueCheck(
-        first, unexplained=tuple(trial.reference.recording(first.grad, first.call).random_values)
-    )
+    recording = trial.reference.recording(first.grad, first.call)
+    best = ValueCheck(first, unexplained=tuple(recording.random_values))
     for hypothesis, confirmed in _candidates(trial, Variant(first.grad), first.call):
         try:
             found = _CallSeries(hypothesis, first, measure).run(count)
@@ -119,26 +118,22 @@ class _CallSeries:
             mismatches: list[Mismatch] = []
             try:
                 mismatches += comparison.exact_mismatches()
-                settled = {
-                    each.name for each in mismatches if each.name not in comparison.observed.metadata.forms
-                }
+                settled = {each.name for each in mismatches} - comparison.observed.metadata.forms.keys()
                 mismatches += [each for each in comparison.numeric_mismatches() if each.name not in settled]
-                if nth == 0 and self._measure:
+                measures = nth == 0 and self._measure
+                if measures:
                     rows = self._rows(comparison, mismatches)
                 if not mismatches:
-                    suspects = self._note(
-                        comparison, suspects if nth >= count else [], always=nth == 0 and self._measure
-                    )
+                    suspects = self._note(comparison, suspects if nth >= count else [], always=measures)
                 if not mismatches and nth == CALLS_FOR_A_SUSPECT - 1:
                     mismatches = [comparison.as_wrong(name) for name in suspects]
                 if mismatches:
-                    rows = rows if nth == 0 and self._measure else self._rows(comparison, mismatches)
+                    rows = rows if measures else self._rows(comparison, mismatches)
                     return ValueCheck(spec, mismatches, rows, comparison=comparison)
             except NoReference as reason:
                 return ValueCheck(spec, mismatches, no_reference=str(reason), comparison=comparison)
-        return ValueCheck(
-            self._first, accuracies=[self._overall(row) for row in rows], compared=bool(self._errors)
-        )
+        rows = [self._overall(row) for row in rows]
+        return ValueCheck(self._first, accuracies=rows, compared=bool(self._errors))
 
     def _rows(self, comparison: ValueComparison, mismatches: Sequence[Mismatch]) -> list[Accuracy]:
         wrong = {each.name for each in mismatches}
@@ -157,24 +152,19 @@ class _CallSeries:
     def _note(self, comparison: ValueComparison, suspects: Sequence[str], always: bool) -> list[str]:
         """Note this call's errors. Returns the tensors that exceeded the rounding bound on every call."""
         self._rounded.update(comparison.differing)
-        nearest = (
-            comparison.from_any_honest_run(set(suspects).intersection(comparison.names)) if suspects else {}
-        )
+        present = set(suspects).intersection(comparison.names)
+        nearest = comparison.from_any_honest_run(present) if present else {}
         first = not self._errors
         for name in {*comparison.names, *self._errors}:
             differs = name in comparison.differing
             if not first and not self._errors[name]:  # it was absent, and so not wrong, on an earlier call
                 self._errors[name].append(Distance())
-            self._errors[name].append(
-                nearest.get(name, comparison.from_eager(name)) if differs else Distance()
-            )
+            error = nearest.get(name, comparison.from_eager(name)) if differs else Distance()
+            self._errors[name].append(error)
             if name in comparison.names and (always or comparison.differing):
                 self._allowances[name].append(comparison.allowance(name))
-        return [
-            name
-            for name in comparison.differing
-            if not any(error.within(1, self._rounding_bound(name)) for error in self._errors[name])
-        ]
+        bounds = {name: self._rounding_bound(name) for name in comparison.differing}
+        return [name for name in bounds if not any(e.within(1, bounds[name]) for e in self._errors[name])]
 
     def _rounding_bound(self, name: str) -> Distance:
         """The lower quartile of the allowances: that of a call on which jitter flipped no tie."""
@@ -278,12 +268,10 @@ def _is_certain(hypothesis: StreamHypothesis, confirmed: bool, found: ValueCheck
     key = (_observe, hypothesis, spec)
     with _exposing():
         exposed = trial.memo(key, partial(_observe, trial, hypothesis.exposed, spec)).tensors
-    complete = (
-        recording.live().intersection(schedulable(recording)) <= (hypothesis.sources(spec.seed) or {}).keys()
-    )
-    return (
-        complete and comparator.compare(exposed, own, spec.seed, [name], quick=True).verdict is Verdict.SAME
-    )
+    live = recording.live().intersection(schedulable(recording))
+    if not live <= (hypothesis.sources(spec.seed) or {}).keys():
+        return False
+    return comparator.compare(exposed, own, spec.seed, [name], quick=True).verdict is Verdict.SAME
 
 
 def _outputs_agree(found: ValueCheck) -> bool:

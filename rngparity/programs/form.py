@@ -138,9 +138,8 @@ class Program:
     def requiring_grad(self, inputs: Iterable[int]) -> "Program":
         """The same steps, with just these inputs requiring grad."""
         chosen = set(inputs)
-        return replace(
-            self, inputs=tuple(replace(x, requires_grad=at in chosen) for at, x in enumerate(self.inputs))
-        )
+        marked = tuple(replace(x, requires_grad=at in chosen) for at, x in enumerate(self.inputs))
+        return replace(self, inputs=marked)
 
     def keeping(self, values: Iterable[int]) -> "Program":
         """Without the other inputs and steps, to which nothing may refer."""

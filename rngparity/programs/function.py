@@ -36,9 +36,8 @@ def definitions(program: "Program", name: str = "program") -> str:
         given, results = _crossing(program, run)
         block = f"{name}_block{run[0]}"
         arguments, returned = _listed(program, given), _listed(program, results)
-        blocks.append(
-            define(block, arguments, [*(_statement(program, v) for v in run), f"return {returned}"])
-        )
+        statements = [_statement(program, value) for value in run]
+        blocks.append(define(block, arguments, [*statements, f"return {returned}"]))
         body.append(f"{returned} = checkpoint({block}, {arguments}, use_reentrant=False)")
     inputs = _listed(program, range(len(program.inputs)))
     return "\n\n".join([*blocks, define(name, inputs, [*body, _return(program)])])

@@ -25,10 +25,8 @@ def definition(program: Program, *, explicit: bool, name: str = "fusion") -> str
 
     With explicit offsets, a seed and a first offset are the last two inputs, so new ones need no new kernel.
     """
-    lines = _Lowering(program, explicit).lines
-    return define(
-        name, "", ["with FusionDefinition() as fd:", *(f"    {line}" for line in lines), "return fd"]
-    )
+    lines = [f"    {line}" for line in _Lowering(program, explicit).lines]
+    return define(name, "", ["with FusionDefinition() as fd:", *lines, "return fd"])
 
 
 @dataclass(frozen=True)
@@ -91,9 +89,8 @@ class Emitter:
             offset = _Code(f"fd.ops.add(offset, fd.define_scalar({self.offset}))")
             stream = {"rng_seed": _Code("seed"), "rng_offset": offset}
         arguments = self.scalar(0), self.scalar(1), list(self.result.shape)
-        return _Code(
-            getattr(self.ops, distribution)(*arguments, dtype=_data_type(dtype), **stream).text, dtype
-        )
+        drawn = getattr(self.ops, distribution)(*arguments, dtype=_data_type(dtype), **stream)
+        return _Code(drawn.text, dtype)
 
     def along(self, reduction: str, tensor: _Code, axis: int) -> Any:
         return getattr(self.ops, reduction)(tensor, [axis % self.rank], keepdim=True)
@@ -107,9 +104,8 @@ class Emitter:
         target = self.result.shape
         if shape == target:
             return tensor
-        return self.ops.broadcast_in_dim(
-            tensor, list(target), [*range(len(target) - len(shape), len(target))]
-        )
+        trailing = [*range(len(target) - len(shape), len(target))]
+        return self.ops.broadcast_in_dim(tensor, list(target), trailing)
 
 
 class _Lowering:
@@ -152,9 +148,8 @@ class _Lowering:
             arguments = [nv.broadcast(a, t.shape) for a, t in zip(arguments, nv.arguments, strict=True)]
         result = op.fusion(nv, *arguments)
         result = nv.cast(_Code(result.text, result.dtype or dtype), nv.result.dtype)
-        return (
-            _Code(self._ops.segment_set(result).text, result.dtype) if value in self._program.cuts else result
-        )
+        is_cut = value in self._program.cuts
+        return _Code(self._ops.segment_set(result).text, result.dtype) if is_cut else result
 
     def _read(self, value: int) -> _Code:
         if value in self._program.writes:

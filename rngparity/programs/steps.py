@@ -79,10 +79,7 @@ class Step:
 @cache
 def function_of(expression: str) -> Callable[..., torch.Tensor]:
     """Of the arguments `a` and `b`, and the stream `s`."""
-    function: Callable[..., torch.Tensor] = eval(
-        f"lambda a=None, b=None, s=None: {expression}", {"torch": torch}
-    )
-    return function
+    return eval(f"lambda a=None, b=None, s=None: {expression}", {"torch": torch})  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -92,12 +92,9 @@ class Watching:
                         terminalreporter.line(textwrap.indent(detail, "  "))
         except KeyboardInterrupt:
             terminalreporter.line("interrupted: the rest were not checked")
-        counts = ", ".join(
-            f"{statuses[status]} {words}" for status, words in _WORDS.items() if statuses[status]
-        )
-        terminalreporter.line(
-            count(statuses.total(), "compiled function") + (f": {counts}" if counts else "")
-        )
+        counts = [f"{statuses[status]} {words}" for status, words in _WORDS.items() if statuses[status]]
+        total = count(statuses.total(), "compiled function")
+        terminalreporter.line(f"{total}: {', '.join(counts)}" if counts else total)
 
     def _checks(self) -> Iterator[tuple[dict[str, str], Checked]]:
         lines = [line for file in self._folder.glob("*.calls") for line in file.read_text().splitlines()]

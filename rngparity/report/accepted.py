@@ -42,10 +42,8 @@ class Acceptance:
 
     @cached_property
     def pattern(self) -> Pattern:
-        programs = None if self.program is None else (self.program,)
-        return Pattern(
-            (self.executor,), (self.property,), self.cause, programs, self.op, re.escape(self.message)
-        )
+        programs, message = None if self.program is None else [self.program], re.escape(self.message)
+        return Pattern([self.executor], [self.property], self.cause, programs, self.op, message)
 
 
 def read_accepted(path: str | PathLike[str], properties: Sequence[str]) -> list[Acceptance]:

@@ -84,11 +84,8 @@ class AccuracyTable:
         def interest(name: str) -> tuple[bool, bool, float]:
             rows = list(filter(None, self.rows[name]))
             errors = [row.relative(row.error) for row in rows if row.size]
-            return (
-                name == next(iter(self.rows)),
-                any(row.grade == "wrong" for row in rows),
-                max(errors, default=0),
-            )
+            is_wrong = any(row.grade == "wrong" for row in rows)
+            return name == next(iter(self.rows)), is_wrong, max(errors, default=0)
 
         chosen = set(sorted(self.rows, key=interest, reverse=True)[:count])
         return [name for name in self.rows if name in chosen]

@@ -41,10 +41,9 @@ def picture_of(finding: Finding) -> Picture:
             # Only numbered streams are shared: two draws with "other numbers" do not have the same ones.
             rows.setdefault((stream, row if stream.number is None else None), []).append(row)
         streams = [(stream, got) for (stream, _), got in rows.items()]
-        numbered = iter(
-            sorted((s for s in streams if s[0].number is not None), key=lambda s: s[0].number or 0)
-        )
-        sides.append((streams[0][0].side, [s if s[0].number is None else next(numbered) for s in streams]))
+        numbered = [each for each in streams if each[0].number is not None]
+        in_turn = iter(sorted(numbered, key=lambda each: each[0].number or 0))
+        sides.append((streams[0][0].side, [s if s[0].number is None else next(in_turn) for s in streams]))
     return Picture(draws, sides, len(finding.draws) - len(draws))
 
 
@@ -60,7 +59,6 @@ def as_html(report: CheckResults, *, whole_page: bool = True) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(
-        text=as_text, accuracy=accuracy, picture_of=picture_of, source_of=source_of, causes=CAUSES
-    )
+    environment.globals.update(text=as_text, accuracy=accuracy, causes=CAUSES)
+    environment.globals.update(picture_of=picture_of, source_of=source_of)
     return environment.get_template("page.html" if whole_page else "report.html").render(report=report)

@@ -8,7 +8,7 @@ from typing import Any
 from rngparity.core.draws import Draw
 from rngparity.report.accuracy import Accuracy
 from rngparity.report.findings import Finding, ReceivedStream
-from rngparity.report.results import CheckResults, ExecutorReport
+from rngparity.report.results import CheckResults, ExecutorReport, Outcome
 
 SCHEMA_VERSION = 1
 
@@ -45,6 +45,10 @@ def _accuracy(row: Accuracy) -> dict[str, Any]:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in fields.items()}
 
 
+def _outcome(outcome: Outcome) -> dict[str, Any]:
+    return {key: getattr(outcome, key) for key in ("status", "reasons", "crashes", "harness_bugs")}
+
+
 def _executor(executor: ExecutorReport) -> dict[str, Any]:
     return {
         "device": executor.device or "cpu",
@@ -54,15 +58,7 @@ def _executor(executor: ExecutorReport) -> dict[str, Any]:
         "segments": executor.segments,
         "notes": executor.notes,
         "accuracy": [_accuracy(row) for row in executor.accuracies],
-        "properties": {
-            name: {
-                "status": o.status,
-                "reasons": o.reasons,
-                "crashes": o.crashes,
-                "harness_bugs": o.harness_bugs,
-            }
-            for name, o in executor.outcomes.items()
-        },
+        "properties": {name: _outcome(outcome) for name, outcome in executor.outcomes.items()},
     }
 
 

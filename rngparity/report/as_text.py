@@ -13,15 +13,13 @@ ACCURACY_TITLE = "Error against float64, as a share of each tensor's size"
 
 
 def as_text(report: CheckResults) -> str:
+    executors = report.executors.values()
+    rows = [
+        [shown_name(e), *(report.standing(e.name, name) for name in report.properties)] for e in executors
+    ]
     sections = [
         [title(report), *report.notes],
-        table(
-            [["", *report.properties]]
-            + [
-                [shown_name(e), *(report.standing(e.name, name) for name in report.properties)]
-                for e in report.executors.values()
-            ]
-        ),
+        table([["", *report.properties], *rows]),
         *([finding.message] for finding in report.new_findings),
         [
             f"accepted: {finding.executor}: {finding.headline}: {entry.reason or finding.cause}"
@@ -29,10 +27,7 @@ def as_text(report: CheckResults) -> str:
             if (entry := report.acceptance_of(finding))
         ],
         accuracy_lines(report.accuracy),
-        *(
-            [f"{shown_name(e)}: {e.coverage}", *(f"  {r}" for r in remarks(e))]
-            for e in report.executors.values()
-        ),
+        *([f"{shown_name(e)}: {e.coverage}", *(f"  {r}" for r in remarks(e))] for e in executors),
         [f"not run: {name}: {reason}" for name, reason in report.unavailable.items()],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -78,9 +73,8 @@ def remarks(executor: ExecutorReport) -> Iterator[str]:
     for draw, whom in executor.left:
         left[whom].append(f"draw {draw.index} ({draw.op}, {draw.place})")
     for whom, draws in left.items():
-        yield f"left to {whom}: {', '.join(draws[:4])}" + (
-            f" and {len(draws) - 4} more" if len(draws) > 4 else ""
-        )
+        more = f" and {len(draws) - 4} more" if len(draws) > 4 else ""
+        yield f"left to {whom}: {', '.join(draws[:4])}{more}"
     yield from executor.notes
     yield from reasons_of(executor, tuple(Status))
 

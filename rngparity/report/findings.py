@@ -100,10 +100,8 @@ class Finding:
 
     def _lines(self) -> list[str]:
         fates = self.fates or ((),) * len(self.draws)
-        rows = [
-            (f"draw {d.index}", d.op, d.place, *map(str, fate))
-            for d, fate in zip(self.draws, fates, strict=True)
-        ]
+        pairs = zip(self.draws, fates, strict=True)
+        rows = [(f"draw {draw.index}", draw.op, draw.place, *map(str, fate)) for draw, fate in pairs]
         lines = [f"{self.executor}{f' ({self.device})' if self.device else ''}: {self.headline}"]
         lines += table(rows[:MAX_DRAWS_LISTED])
         if len(rows) > MAX_DRAWS_LISTED:

@@ -14,7 +14,7 @@ from rngparity.report.results import Outcome
 class Progress:
     """Told of each step of one executor's examination as it happens."""
 
-    compiling: Callable[[str], None]
+    compiling: Callable[[object], None]
     finished: Callable[[str, Outcome], None]
 
 

@@ -1,5 +1,6 @@
 """What a check found, as plain data."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -111,12 +112,8 @@ class CheckResults:
     @property
     def statuses_that_count(self) -> set[Status]:
         """Those of the outcomes that are not accepted."""
-        return {
-            outcome.status
-            for executor in self.executors.values()
-            for name, outcome in executor.outcomes.items()
-            if not self.is_accepted(executor.name, name)
-        }
+        cells = itertools.product(self.executors, self.properties)
+        return {self.status(*cell) for cell in cells if not self.is_accepted(*cell)}
 
     @property
     def ok(self) -> bool:

@@ -62,9 +62,8 @@ def judge(row: Row, program: str, report: ExecutorReport, faults: Sequence[Known
     shown = list(dict.fromkeys(fault.name for _, fault in known))
     due = [] if row.promises_no_faults else [f.name for f in listed if _must_show(f, program, verdicts)]
     segments = {variant: " | ".join(map(", ".join, cuts)) for variant, cuts in report.segments.items()}
-    result = SuiteResult(
-        row.name, report.device, verdicts, shown, [n for n in due if n not in shown], segments
-    )
+    missed = [name for name in due if name not in shown]
+    result = SuiteResult(row.name, report.device, verdicts, shown, missed, segments)
     return Judgement(result, new, known, undecided)
 
 
@@ -74,12 +73,8 @@ def _decides_nothing(row: Row, program: str, problem: Problem, fault: KnownFault
         # a doubt is red unless it is listed: that is how an executor that compiles nothing is caught.
         return program == GENERATED or fault is not None
     # Numbering the draws cannot keep a compiler from refusing a generated program, as it does without.
-    return (
-        problem.cause is Cause.CRASHED
-        and program == GENERATED
-        and fault is not None
-        and row.promises_no_faults
-    )
+    is_known_crash = problem.cause is Cause.CRASHED and fault is not None
+    return is_known_crash and program == GENERATED and row.promises_no_faults
 
 
 def _must_show(fault: KnownFault, program: str, verdicts: dict[str, Cell]) -> bool:

@@ -97,9 +97,8 @@ _UNPINNED = {name: _row(name, slow=True) for name in registry.BUILT_IN} | {row.n
 
 def _pinned(name: str, pin: str, *mended: str, examples: int) -> Row:
     """It gets programs that its executor fails without the pin."""
-    return replace(
-        _UNPINNED[name].pinned(pin), programs=("scaled_noise_rand_like", *mended), examples=examples
-    )
+    programs = ("scaled_noise_rand_like", *mended)
+    return replace(_UNPINNED[name].pinned(pin), programs=programs, examples=examples)
 
 
 DEFAULT_ROWS = [

@@ -30,10 +30,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     elif metafunc.function is test_generated:
         tests = {f"{row.name}-{n}": (row, n) for row in available for n in _examples(row, options)}
     elif metafunc.function is test_reported:
+        slow = [getattr(pytest.mark, SLOW)]
         tests = {
-            f"{row.name}-{name}": pytest.param(
-                row, name, marks=[getattr(pytest.mark, SLOW)] if each.is_slow else []
-            )
+            f"{row.name}-{name}": pytest.param(row, name, marks=slow if each.is_slow else [])
             for row in available
             for name, each in REPORTED.items()
             if row.name in each.executors or row.parsed.is_users

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rngparity.core.verdicts import Status
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Measurements:
 @dataclass(frozen=True)
 class CaseResult:
     name: str
-    status: Literal["pass", "fail", "error", "skipped"]
+    status: Status
     details: tuple[str, ...] = ()
     reference_segments: tuple[str, ...] = ()
     simulated_segments: tuple[str, ...] = ()
@@ -67,7 +69,7 @@ class Verification:
     @property
     def ok(self) -> bool:
         statuses = {result.status for result in self.results}
-        return "pass" in statuses and statuses <= {"pass", "skipped"}
+        return Status.PASS in statuses and all(status.is_ok for status in statuses)
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "real_gpu": not self.reference.simulated, **asdict(self)}
@@ -77,7 +79,7 @@ class Verification:
         if self.reference.simulated:
             lines.append("no GPU took part: the simulated device stood on both sides")
         for result in self.results:
-            if result.status != "pass":
+            if result.status is not Status.PASS:
                 lines.append(f"{result.status}  {result.name}")
                 lines += [f"    {line}" for detail in result.details for line in detail.splitlines()]
         counts = Counter(result.status for result in self.results)
@@ -86,38 +88,27 @@ class Verification:
 
 def compare(reference: Measurements, simulated: Measurements) -> Verification:
     """The guard's checks are those that ran on the reference."""
-    missing = MeasuredRun(error="the case did not run")
-    results = [
-        _compare_runs(
-            name,
-            reference.runs.get(name, missing),
-            simulated.runs.get(name, missing),
-            {reference.device.max_threads, simulated.device.max_threads},
-        )
-        for name in reference.runs | simulated.runs
-    ]
+    results = [_compare_case(name, reference, simulated) for name in reference.runs | simulated.runs]
     for name, failure in reference.guard.items():
-        passed = failure is None
-        results.append(
-            CaseResult(f"guard: {name}", "pass" if passed else "fail", () if passed else (str(failure),))
-        )
+        details = () if failure is None else (failure,)
+        results.append(CaseResult(f"guard: {name}", Status.FAIL if details else Status.PASS, details))
     return Verification(reference.device, simulated.device, reference.versions, tuple(results))
 
 
-def _compare_runs(
-    name: str, reference: MeasuredRun, simulated: MeasuredRun, max_threads: set[int]
-) -> CaseResult:
-    sides = {"the reference": reference, "the simulated device": simulated}
-    if errors := tuple(f"on {side}: {run.error}" for side, run in sides.items() if run.error):
-        return CaseResult(name, "error", errors)
-    if len(max_threads) > 1 and reference.eager_size > min(max_threads):
-        return CaseResult(
-            name, "skipped", ("a draw this large depends on the card, and this one is not an H100's size",)
-        )
-    differences = tuple(_differences(reference, simulated))
-    return CaseResult(
-        name, "fail" if differences else "pass", differences, reference.segments, simulated.segments
+def _compare_case(name: str, *devices: Measurements) -> CaseResult:
+    reference, simulated = (
+        each.runs.get(name, MeasuredRun(error="the case did not run")) for each in devices
     )
+    runs = {"the reference": reference, "the simulated device": simulated}
+    if errors := tuple(f"on {device}: {run.error}" for device, run in runs.items() if run.error):
+        return CaseResult(name, Status.ERROR, errors)
+    max_threads = {each.device.max_threads for each in devices}
+    if len(max_threads) > 1 and reference.eager_size > min(max_threads):
+        reason = "a draw this large depends on the card, and this one is not an H100's size"
+        return CaseResult(name, Status.SKIPPED, (reason,))
+    differences = tuple(_differences(reference, simulated))
+    status = Status.FAIL if differences else Status.PASS
+    return CaseResult(name, status, differences, reference.segments, simulated.segments)
 
 
 def _differences(reference: MeasuredRun, simulated: MeasuredRun) -> Iterator[str]:

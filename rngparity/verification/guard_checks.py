@@ -4,21 +4,18 @@ CUDA starts once in a process, and most checks are about the time before that. S
 imports torch, and forks a child for each check.
 """
 
-import json
 import multiprocessing
-import subprocess
-import sys
-import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 
 from rngparity import simulator
+from rngparity.core.errors import RngParityError
 from rngparity.generators import fingerprints, guard
+from rngparity.verification.fresh_process import call_in_new_process
 
 _SECONDS_PER_CHECK = 120
 _CHECKS: dict[str, Callable[[], None]] = {}
@@ -26,29 +23,16 @@ _CHECKS: dict[str, Callable[[], None]] = {}
 
 def run_cuda_guard_checks(simulated_devices: int = 0) -> dict[str, str | None]:
     """Each check's name, and why it failed or None. By default the devices are like the caller's."""
-    lines = ["import sys", f"sys.path[:] = {list(map(str, sys.path))!r}"]
-    if simulated_devices or simulator.is_installed():
-        devices = simulated_devices or torch.cuda.device_count()
-        lines += ["from rngparity import simulator", f"simulator.install({devices})"]
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "results.json")
-        script = "\n".join(
-            [*lines, f"from {__name__} import _write_results", f"_write_results({str(output)!r})"]
-        )
-        process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-        if not output.exists():
-            return dict.fromkeys(_CHECKS, f"not run: exit status {process.returncode}\n{process.stderr}")
-        results: dict[str, str | None] = json.loads(output.read_text())
-    return results
+    devices = simulated_devices or (torch.cuda.device_count() if simulator.is_installed() else 0)
+    try:
+        return dict(call_in_new_process(f"{__name__}:run_in_forks", simulated_devices=devices))
+    except RngParityError as error:
+        return dict.fromkeys(_CHECKS, f"not run: {error}")
 
 
 def run_in_forks(names: Iterable[str] = _CHECKS) -> dict[str, str | None]:
     """Run checks from a process that has not touched CUDA, not even with `is_available()`."""
     return {name: _run_in_fork(name) for name in names}
-
-
-def _write_results(path: str) -> None:
-    Path(path).write_text(json.dumps(run_in_forks()))
 
 
 def _run_in_fork(name: str) -> str | None:

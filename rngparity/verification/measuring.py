@@ -1,58 +1,34 @@
-"""Measure one device in a process of its own, since a process has either real or simulated devices."""
+"""Measure the reference and the simulated device, each in a process of its own."""
 
-import pickle
 import platform
-import subprocess
-import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
-from pathlib import Path
 
 from rngparity import simulator
-from rngparity.core.errors import ExecutorUnavailable, RngParityError, UsageError
+from rngparity.core.errors import ExecutorUnavailable, UsageError
 from rngparity.verification.comparing import Device, Measurements, Verification, compare
-
-TIMEOUT_SECONDS = 1200
+from rngparity.verification.fresh_process import call_in_new_process
 
 
 def require_gpu() -> None:
-    if _python("import torch; print(torch.cuda.is_available())").split()[-1:] != ["True"]:
+    if not call_in_new_process("torch.cuda:is_available"):
         raise UsageError("verify-gpu needs a CUDA GPU, and torch finds none on this machine")
 
 
 def measure(*, simulated: bool, check_guard: bool) -> Measurements:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "measurements.pickle")
-        _python(
-            f"from {__name__} import _measure_here; _measure_here({simulated}, {check_guard}, {str(path)!r})"
-        )
-        measurements: Measurements = pickle.loads(path.read_bytes())
+    function = f"{__name__}:_measure_here"
+    measurements: Measurements = call_in_new_process(function, check_guard, simulated_devices=int(simulated))
     return measurements
 
 
-def _python(code: str) -> str:
-    command = [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {code}"]
-    try:
-        process = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise RngParityError(f"a measuring process did not finish in {TIMEOUT_SECONDS} s") from None
-    if process.returncode:
-        last_words = process.stderr.strip().rpartition("\n")[2]
-        raise RngParityError(f"a measuring process ended with status {process.returncode}: {last_words}")
-    return process.stdout
-
-
-def _measure_here(simulated: bool, check_guard: bool, path: str) -> None:
-    if simulated:
-        simulator.install()
+def _measure_here(check_guard: bool) -> Measurements:
     from rngparity.verification.guard_checks import run_cuda_guard_checks
 
     guard = run_cuda_guard_checks() if check_guard else {}
     from rngparity.verification import cases
 
-    Path(path).write_bytes(pickle.dumps(Measurements(_device(), _versions(), cases.run_all(), guard)))
+    return Measurements(_device(), _versions(), cases.run_all(), guard)
 
 
 def _device() -> Device:
