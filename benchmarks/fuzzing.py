@@ -18,12 +18,12 @@ from rich.table import Table
 import rngparity
 from rngparity.fuzzing.campaign import fuzz
 from rngparity.fuzzing.clock import PARTS
-from rngparity.fuzzing.results import Coverage
+from rngparity.fuzzing.results import TargetCoverage
 
 MOST_FOR_THE_HARNESS = {"inductor": 0.25, "nvfuser": 0.25}
 
 
-def row(name: str, coverage: Coverage) -> list[str]:
+def row(name: str, coverage: TargetCoverage) -> list[str]:
     total = sum(coverage.seconds.values())
     shares = {part: coverage.seconds[part] / total for part in PARTS}
     limit = MOST_FOR_THE_HARNESS.get(name)

@@ -5,24 +5,18 @@ They serve only for hypotheses, each of which a replay in eager must confirm.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.core.verdicts import Cause
 from rngparity.simulator import philox
 from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
 from rngparity.tracing.recording import RecordedKernel
 
 
-def take_seed() -> int:
-    """One for each draw, from the CPU generator."""
-    limits = torch.iinfo(torch.int64)
-    return int(torch.randint(limits.min, limits.max, (1,), device="cpu"))
-
-
-def inductor_numbers(seed: int, count: int, *, normal: bool) -> Tensor:
+def _inductor_numbers(seed: int, count: int, *, normal: bool) -> Tensor:
     """Element i, in memory order, is made from the Philox block at offset i, under the seed's low half."""
     words = philox.block(seed % 2**32, np.arange(count), 0) & np.uint64(2**31 - 1)
     units = torch.from_numpy(words.astype(np.float32) * np.float32(4.6566127342e-10))
@@ -34,9 +28,9 @@ def inductor_numbers(seed: int, count: int, *, normal: bool) -> Tensor:
 
 MOST_ELEMENTS_MODELLED = 2**18
 """Guessing a larger draw of Inductor's would cost more than the compile that exposes it."""
-
-Sampler = Callable[[RecordedKernel], Tensor | None]
-"""Makes a draw from the generator's present state. None if the draw cannot take this sample."""
+PIN_KEY_LIMIT = 2**62
+"""A call that is pinned to Philox takes a key below this from the CPU generator."""
+_STANDARD_FAMILIES = ("uniform", "normal", "mask")
 
 
 def as_eager(recorded: RecordedKernel) -> Tensor | None:
@@ -100,43 +94,88 @@ def _from_standard(recorded: RecordedKernel, numbers: Tensor) -> Tensor | None:
     return scaled
 
 
-def _thresholded(recorded: RecordedKernel) -> Tensor | None:
-    if recorded.kernel.kernel.family != "mask":
+def _float_dtype(recorded: RecordedKernel) -> torch.dtype:
+    dtype = recorded.draw.dtype
+    return dtype if dtype is not None and dtype.is_floating_point else torch.get_default_dtype()
+
+
+def _strides(recorded: RecordedKernel, *, like_operand: bool) -> tuple[int, ...]:
+    """The strides of the draw's result, in its operand's order or else in row-major order."""
+    operand, shape = next(iter(recorded.kernel.args), None), recorded.draw.shape
+    if like_operand and isinstance(operand, Tensor) and operand.shape == shape:
+        return torch.empty_like(operand, device="meta").stride()
+    return torch.empty(shape, device="meta").stride()
+
+
+def _thresholded(recorded: RecordedKernel, *, like_operand: bool = False) -> Tensor | None:
+    strides = _strides(recorded, like_operand=like_operand)
+    is_redundant = like_operand and strides == _strides(recorded, like_operand=False)
+    if recorded.kernel.kernel.family != "mask" or is_redundant:
         return None
-    dtype = recorded.draw.dtype if recorded.draw.dtype and recorded.draw.dtype.is_floating_point else None
-    return _from_units(recorded, torch.rand(recorded.draw.shape, dtype=dtype, device=recorded.kernel.device))
+    units = torch.rand(recorded.draw.shape, dtype=_float_dtype(recorded), device=recorded.kernel.device)
+    return _from_units(recorded, units.as_strided(units.shape, strides))
 
 
-def _as_nvfuser(recorded: RecordedKernel) -> Tensor | None:
-    call, shape = recorded.kernel, torch.Size(recorded.draw.shape)
-    if call.device.type != "cuda" or call.kernel.family not in ("uniform", "normal", "mask"):
+def _next_offset(recorded: RecordedKernel) -> tuple[int, int] | None:
+    """nvFuser's seed and offset, for which each draw moves the CUDA generator by one Philox block."""
+    if recorded.kernel.device.type != "cuda":
         return None
-    generator = default_generator(call.device)
-    seed, offset = generator.initial_seed(), generator.get_offset()
-    generator.set_offset(offset + 4)
-    model = philox.nvfuser_normal if call.kernel.family == "normal" else philox.nvfuser_uniform
-    dtype = "float64" if recorded.draw.dtype == torch.float64 else "float32"
-    numbers = torch.from_numpy(model(seed, offset // 4, shape.numel(), dtype)).reshape(shape)
-    return _from_standard(recorded, numbers)
+    generator = default_generator(recorded.kernel.device)
+    words = generator.get_offset()
+    generator.set_offset(words + 4)
+    return generator.initial_seed(), words // 4
 
 
-def _as_inductor(recorded: RecordedKernel, *, decomposed: bool = False) -> Tensor | None:
-    """Its own dropout keeps what lies above the rate. One that came to it `decomposed` keeps the low ones."""
+def _pinned_offset(recorded: RecordedKernel) -> tuple[int, int]:
+    """A pin's key and offset. All the draws of a call share the key, so the generator is left as it is."""
+    copy = torch.Generator().set_state(torch.default_generator.get_state())
+    return int(torch.randint(PIN_KEY_LIMIT, (), generator=copy, device="cpu")), recorded.draw.index
+
+
+def _as_philox(
+    position: Callable[[RecordedKernel], tuple[int, int] | None],
+    recorded: RecordedKernel,
+    *,
+    coins_in_dtype: bool = False,
+) -> Tensor | None:
+    """nvFuser's layout of a Philox stream. Its coins come from float32, but Thunder's from their dtype."""
+    family, shape, dtype = recorded.kernel.kernel.family, recorded.draw.shape, _float_dtype(recorded)
+    if coins_in_dtype and (family != "mask" or dtype == torch.float32):
+        return None
+    if family not in _STANDARD_FAMILIES or (start := position(recorded)) is None:
+        return None
+    if family == "mask" and not coins_in_dtype:
+        dtype = torch.float32
+    model = philox.nvfuser_normal if family == "normal" else philox.nvfuser_uniform
+    width = "float64" if dtype == torch.float64 else "float32"
+    numbers = torch.from_numpy(model(*start, torch.Size(shape).numel(), width)).reshape(shape)
+    if family != "normal":
+        numbers = numbers.masked_fill(numbers.to(dtype) == 1, 0)  # what rounds up to 1 becomes 0
+    return _from_standard(recorded, numbers.to(dtype) if coins_in_dtype else numbers)
+
+
+def _as_inductor(
+    recorded: RecordedKernel, *, decomposed: bool = False, relaid: bool = False
+) -> Tensor | None:
+    """Inductor's own dropout keeps the numbers above the rate, and a `decomposed` one keeps the low ones.
+
+    A `*_like` draw follows its operand's memory and any other is row-major, unless it is `relaid`.
+    """
     call, shape, is_dropout = recorded.kernel, torch.Size(recorded.draw.shape), recorded.draw.op == "dropout"
-    if call.device.type != "cpu" or call.kernel.family not in ("uniform", "normal", "mask"):
+    if call.device.type != "cpu" or call.kernel.family not in _STANDARD_FAMILIES:
         return None
     if (decomposed and not is_dropout) or shape.numel() > MOST_ELEMENTS_MODELLED:
         return None
-    numbers = inductor_numbers(take_seed(), shape.numel(), normal=call.kernel.family == "normal")
-    like = call.args[0] if "like" in call.name else torch.empty(shape, device="meta")
-    numbers = numbers.as_strided(shape, torch.empty_like(like, device="meta").stride())
+    usual, other = (_strides(recorded, like_operand=("like" in call.name) == flag) for flag in (True, False))
+    if relaid and usual == other:
+        return None
+    limits = torch.iinfo(torch.int64)
+    seed = int(torch.randint(limits.min, limits.max, (1,), device="cpu"))
+    numbers = _inductor_numbers(seed, shape.numel(), normal=call.kernel.family == "normal")
+    numbers = numbers.as_strided(shape, other if relaid else usual)
     if is_dropout and not decomposed:
         return numbers.gt(1 - call.keep_probability)
     return _from_standard(recorded, numbers)
-
-
-def _as_inductor_decomposed(recorded: RecordedKernel) -> Tensor | None:
-    return _as_inductor(recorded, decomposed=True)
 
 
 @dataclass(frozen=True)
@@ -144,19 +183,18 @@ class StreamModel:
     """One way to make a draw's numbers.
 
     Attributes:
-        cause: Of a difference between two runs, only one of which has this model.
+        sample: Makes the draw from the generator's present state. None if the model does not apply to it.
         words: How a finding says it, after "stream 1".
+        layout_of: The model whose numbers it puts in another order, if that is all that it does.
     """
 
-    sample: Sampler
-    cause: Cause
+    sample: Callable[[RecordedKernel], Tensor | None]
     words: str
+    layout_of: "StreamModel | None" = None
 
-
-EAGER = StreamModel(as_eager, Cause.ALGORITHM, "by torch's kernel")
-NVFUSER = StreamModel(_as_nvfuser, Cause.ALGORITHM, "by nvFuser")
-INDUCTOR = StreamModel(_as_inductor, Cause.ALGORITHM, "by Inductor")
-INDUCTOR_DECOMPOSED = StreamModel(_as_inductor_decomposed, Cause.ALGORITHM, "by Inductor, decomposed")
+    @property
+    def algorithm(self) -> "StreamModel":
+        return self.layout_of or self
 
 
 @dataclass(frozen=True)
@@ -172,30 +210,50 @@ class Style:
     never: tuple[str, ...] = ()
 
     def model_of(self, recorded: RecordedKernel) -> StreamModel:
-        """Moves the generators."""
+        """The model for one draw. Finding it moves the generators."""
         op = recorded.draw.op
         if op in self.never or (self.only is not None and op not in self.only):
             return EAGER
         return next((model for model in self.models if model.sample(recorded) is not None), EAGER)
 
 
+EAGER = StreamModel(as_eager, "by torch's kernel")
+_THRESHOLDED = StreamModel(_thresholded, "as a uniform below a threshold")
+_ROW_MAJOR = StreamModel(_row_major, "in row-major order", EAGER)
+_THRESHOLDED_IN_MEMORY = StreamModel(
+    partial(_thresholded, like_operand=True), f"{_THRESHOLDED.words}, in memory order", _THRESHOLDED
+)
 TORCH_STREAMS = (
     Style((EAGER,)),
-    Style((StreamModel(_thresholded, Cause.ALGORITHM, "as a uniform below a threshold"),)),
-    Style((StreamModel(_in_one_block, Cause.LAYOUT, "as one contiguous block"),)),
-    Style((StreamModel(_row_major, Cause.LAYOUT, "in row-major order"),)),
-    Style((StreamModel(_column_major, Cause.LAYOUT, "in column-major order"),)),
-    Style((StreamModel(_channels_last, Cause.LAYOUT, "with channels last"),)),
+    Style((_THRESHOLDED,)),
+    Style((StreamModel(_in_one_block, "as one contiguous block", EAGER),)),
+    Style((_ROW_MAJOR,)),
+    Style((StreamModel(_column_major, "in column-major order", EAGER),)),
+    Style((StreamModel(_channels_last, "with channels last", EAGER),)),
+    Style((_THRESHOLDED, _ROW_MAJOR)),
+    Style((_THRESHOLDED_IN_MEMORY, _THRESHOLDED)),
 )
 """For an executor that calls torch's own kernels, perhaps on other layouts. The likeliest come first."""
 
-# Thunder keeps `randn_like` from nvFuser, and uniforms from Inductor.
-_BY_NVFUSER = (Style((NVFUSER,)), Style((NVFUSER,), never=("randn_like",)))
-_BY_INDUCTOR = (
-    Style((INDUCTOR,)),
-    Style((INDUCTOR,), only=("dropout", "randn_like", "randn")),
-    Style((INDUCTOR_DECOMPOSED, INDUCTOR)),
+NVFUSER = StreamModel(partial(_as_philox, _next_offset), "by nvFuser")
+_NVFUSER_COINS = StreamModel(
+    partial(_as_philox, _next_offset, coins_in_dtype=True), "by nvFuser, in its dtype"
 )
+# Thunder keeps `randn_like` from nvFuser, and uniforms from Inductor.
+_BY_NVFUSER = tuple(
+    Style(models, never=never)
+    for models in ((NVFUSER,), (_NVFUSER_COINS, NVFUSER))
+    for never in ((), ("randn_like",))
+)
+_INDUCTOR = StreamModel(_as_inductor, "by Inductor")
+_BY_INDUCTOR = (
+    Style((_INDUCTOR,)),
+    Style((_INDUCTOR,), only=("dropout", "randn_like", "randn")),
+    Style((StreamModel(partial(_as_inductor, decomposed=True), "by Inductor, decomposed"), _INDUCTOR)),
+)
+_INDUCTOR_RELAID = StreamModel(partial(_as_inductor, relaid=True), "by Inductor, in another order", _INDUCTOR)
+
 NVFUSER_STREAMS = (*_BY_NVFUSER, *TORCH_STREAMS)
-INDUCTOR_STREAMS = (TORCH_STREAMS[0], *_BY_INDUCTOR, *TORCH_STREAMS[1:])
+INDUCTOR_STREAMS = (TORCH_STREAMS[0], *_BY_INDUCTOR, *TORCH_STREAMS[1:], Style((_INDUCTOR_RELAID, _INDUCTOR)))
 ANY_STREAMS = (*_BY_NVFUSER, *INDUCTOR_STREAMS)
+PINNED_STREAMS = (Style((StreamModel(partial(_as_philox, _pinned_offset), "by the Philox pin"),)),)

@@ -1,11 +1,12 @@
-"""Why two runs got different numbers. The cause is that of the first draw whose stream changed."""
+"""Why two runs got different numbers. `check` and the fuzzer both have their causes named here."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from rngparity.backends.stream_models import StreamModel
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.errors import ProgramError
 from rngparity.core.verdicts import Cause
@@ -23,14 +24,14 @@ from rngparity.report.findings import Explanation, ReceivedStream
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant
-from rngparity.tracing.recording import Recording
+from rngparity.tracing.recording import RecordedKernel, Recording
 
 UNKNOWN = Explanation(Cause.UNKNOWN)
 
 
 @dataclass(frozen=True)
 class LabelledVariant:
-    """One side of a comparison: a variant under the executor or, if `eager`, in plain PyTorch."""
+    """One of two runs that are compared: a variant under the executor or, if `eager`, in plain PyTorch."""
 
     label: str
     variant: Variant
@@ -44,85 +45,125 @@ class LabelledVariant:
 
 @dataclass(frozen=True)
 class _Known:
-    """A side's confirmed streams at one seed."""
+    """A run's confirmed streams at one seed."""
 
-    side: LabelledVariant
+    run: LabelledVariant
     streams: Mapping[int, Tensor]
     schedule: Schedule | None
 
 
-def _known(trial: Trial, side: LabelledVariant, seed: int, call: int) -> _Known | None:
-    reference, grad = trial.reference, side.variant.grad
-    if side.eager:
+def _known(trial: Trial, run: LabelledVariant, seed: int, call: int) -> _Known | None:
+    reference, grad = trial.reference, run.variant.grad
+    if run.eager:
         recording = reference.recording(grad, call, seed)
         streams = reference.replay(seed, Conditions(grad, call), recording, {})[1].streams
-        return _Known(side, streams, in_eager_order(schedulable(recording)))
-    hypothesis = recover_streams(trial, side.variant, call)
-    confirmed = hypothesis.streams(seed) if hypothesis else None
-    return (
-        None
-        if hypothesis is None or confirmed is None
-        else _Known(side, confirmed, schedule_of(hypothesis, seed))
-    )
+        return _Known(run, streams, in_eager_order(schedulable(recording)))
+    hypothesis = recover_streams(trial, run.variant, call)
+    if hypothesis is None or (confirmed := hypothesis.streams(seed)) is None:
+        return None
+    return _Known(run, confirmed, schedule_of(hypothesis, seed))
 
 
 def explain(
     trial: Trial, first: LabelledVariant, second: LabelledVariant, seed: int, call: int = 0
-) -> Explanation:
-    """Why the outputs of two sides differ at this seed."""
+) -> list[Explanation]:
+    """Why the outputs of two runs differ at this seed.
+
+    That is the cause of the first change, with every draw that changed. A trial that wants `every_cause`
+    gets them all, each with only the draws that show it.
+    """
     recording = trial.reference.recording(second.variant.grad, call, seed)
     try:
         a, b = _known(trial, first, seed, call), _known(trial, second, seed, call)
         if a is None or b is None:
-            return _without_streams(trial, first, second, seed, call)
+            return [_without_streams(trial, first, second, seed, call)]
         changed = [
             i for i in sorted(a.streams) if i in b.streams and not same_stream(a.streams[i], b.streams[i])
         ]
         if not changed:
-            return UNKNOWN
-        cause, culprits = _cause(trial, recording, a, b, changed[0], seed, call)
+            return [UNKNOWN]
+        causes = _causes(trial, a, b, changed, seed, call)
+        if trial.every_cause:
+            named = [(cause, sorted(draws)) for cause, draws in causes]
+        else:
+            cause, draws = next(causes)
+            named = [(cause, sorted({*changed, *(() if cause is Cause.REORDERED else draws)}))]
     except Crash:
-        return UNKNOWN
-    listed = sorted({*changed, *culprits})
-    rows = [(_received(a, a, b, i), _received(b, a, b, i)) for i in listed]
-    return Explanation(cause, tuple(recording.draws[i] for i in listed), tuple(rows))
-
-
-def _cause(
-    trial: Trial, recording: Recording, a: _Known, b: _Known, first: int, seed: int, call: int
-) -> tuple[Cause, Sequence[int]]:
-    for one, other in ((b, a), (a, b)):
-        if twins := _twins(one) - _twins(other):
-            return Cause.MERGED, min(twins)
-    unused = [i for i in schedulable(recording) if i < first and not (i in a.streams and i in b.streams)]
-
-    if a.schedule is not None and b.schedule is not None:
-        (places_a, places_b), models = (
-            (a.schedule.places, b.schedule.places),
-            (a.schedule.models, b.schedule.models),
+        return [UNKNOWN]
+    return [
+        Explanation(
+            cause,
+            tuple(recording.draws[i] for i in listed),
+            tuple((_received(a, a, b, i), _received(b, a, b, i)) for i in listed),
         )
-        if models[0][first] != models[1][first]:  # it would differ in any order
-            causes = {models[0][first].cause, models[1][first].cause}
-            return (Cause.LAYOUT if Cause.LAYOUT in causes else Cause.ALGORITHM), ()
-        earlier_a = {i for i, place in places_a.items() if place < places_a[first]}
-        earlier_b = {i for i, place in places_b.items() if place < places_b[first]}
-        moved = earlier_a ^ earlier_b
-        if any(i in places_a and i in places_b for i in moved):
-            return Cause.REORDERED, ()
-        if moved:
-            return Cause.DROPPED, sorted(moved)
-        if a.schedule.slots[: places_a[first]] != b.schedule.slots[: places_b[first]]:
-            return Cause.REORDERED, ()
+        for cause, listed in named
+    ]
 
-    if unused and _agree_when_all_are_used(trial, a, b, first, seed, call):
-        return Cause.DROPPED, unused
+
+def _causes(
+    trial: Trial, a: _Known, b: _Known, changed: Sequence[int], seed: int, call: int
+) -> Iterator[tuple[Cause, Sequence[int]]]:
+    """Each cause with the draws that show it: merges first, and then draw by draw."""
+    recording = trial.reference.recording(b.run.variant.grad, call, seed)
+    merges = [*sorted(_twins(b) - _twins(a)), *sorted(_twins(a) - _twins(b))]
+    yield from ((Cause.MERGED, pair) for pair in merges)
+    merged, named = {draw for pair in merges for draw in pair}, {Cause.MERGED for _ in merges}
+    for draw in (draw for draw in changed if draw not in merged):
+        if a.schedule is not None and b.schedule is not None:
+            one, other = a.schedule.models[draw], b.schedule.models[draw]
+            if _models_differ(trial, recording.kernels[draw], one, other, seed):
+                cause = Cause.LAYOUT if one.algorithm == other.algorithm else Cause.ALGORITHM
+                named.add(cause)
+                yield cause, (draw,)
+            moved = _change_of_order(a.schedule, b.schedule, draw, merged)
+            if moved is not None and moved[0] not in named:
+                named.add(moved[0])
+                yield moved
+        if not named:  # once a cause is named, a later change may merely follow from it
+            found = _by_experiment(trial, a, b, draw, seed, call)
+            named.add(found[0])
+            yield found
+
+
+def _models_differ(
+    trial: Trial, recorded: RecordedKernel, first: StreamModel, second: StreamModel, seed: int
+) -> bool:
+    """Whether the draw would differ in any order. Two models can agree, as on coins from two dtypes."""
+    if first == second:
+        return False
+    streams = []
+    for model in first, second:
+        with trial.reference.subject.starting(seed):
+            streams.append(model.sample(recorded))
+    return streams[0] is None or streams[1] is None or not same_stream(streams[0], streams[1])
+
+
+def _change_of_order(a: Schedule, b: Schedule, draw: int, merged: set[int]) -> tuple[Cause, list[int]] | None:
+    """The draws that come before this one in only one of two schedules were reordered, or else dropped."""
+    before_a, before_b = ({i for i, place in s.places.items() if place < s.places[draw]} for s in (a, b))
+    moved = sorted((before_a ^ before_b) - merged)
+    if swapped := [i for i in moved if i in a.places and i in b.places]:
+        return Cause.REORDERED, [draw, swapped[0]]
+    return (Cause.DROPPED, [*moved, draw]) if moved else None
+
+
+def _by_experiment(
+    trial: Trial, a: _Known, b: _Known, draw: int, seed: int, call: int
+) -> tuple[Cause, list[int]]:
+    """The cause of a change that neither the draw's model nor its place explains."""
+    recording = trial.reference.recording(b.run.variant.grad, call, seed)
+    if a.schedule is not None and b.schedule is not None:
+        earlier_a, earlier_b = (each.slots[: each.places[draw]] for each in (a.schedule, b.schedule))
+        if earlier_a != earlier_b:
+            return Cause.REORDERED, [draw]
+    unused = [i for i in schedulable(recording) if i < draw and not (i in a.streams and i in b.streams)]
+    if unused and _agree_when_all_are_used(trial, a, b, draw, seed, call):
+        return Cause.DROPPED, [*unused, draw]
     for one, other in ((b, a), (a, b)):
-        later = (i for i in one.streams if i > first and i in other.streams and one.streams[i].numel() > 16)
-        if any(same_stream(one.streams[i], other.streams[first]) for i in later):
-            return Cause.REORDERED, ()
-    if _differs_alone(trial, recording, a.side, b.side, first):
-        return Cause.ALGORITHM, ()
-    return Cause.UNKNOWN, ()
+        later = (i for i in one.streams if i > draw and i in other.streams and one.streams[i].numel() > 16)
+        if swapped := [i for i in later if same_stream(one.streams[i], other.streams[draw])]:
+            return Cause.REORDERED, [draw, swapped[0]]
+    return Cause.ALGORITHM if _differs_alone(trial, recording, a.run, b.run, draw) else Cause.UNKNOWN, [draw]
 
 
 def _twins(known: _Known) -> set[tuple[int, int]]:
@@ -139,12 +180,12 @@ def _twins(known: _Known) -> set[tuple[int, int]]:
 
 
 def _agree_when_all_are_used(trial: Trial, a: _Known, b: _Known, draw: int, seed: int, call: int) -> bool:
-    """Returning the unused draws keeps them from being dropped. Does that undo the change?"""
-    recording = trial.reference.recording(b.side.variant.grad, call, seed)
+    """Whether the change goes away when the unused draws are returned, and so cannot be dropped."""
+    recording = trial.reference.recording(b.run.variant.grad, call, seed)
     streams = []
     for known in (a, b):
-        variant = known.side.variant
-        if not known.side.eager and not recording.live_returning(variant.outputs) >= set(
+        variant = known.run.variant
+        if not known.run.eager and not recording.live_returning(variant.outputs) >= set(
             schedulable(recording)
         ):
             kept = exposing(variant, unused_too=True)
@@ -157,10 +198,10 @@ def _agree_when_all_are_used(trial: Trial, a: _Known, b: _Known, draw: int, seed
 def _differs_alone(
     trial: Trial, recording: Recording, first: LabelledVariant, second: LabelledVariant, draw: int
 ) -> bool:
-    """With no other draw to be confused with, only the way of drawing is left to differ."""
+    """Whether the draw differs in a program of its own, where only the way of drawing can."""
     kind = draw_kind(recording.kernels[draw])
-    sides = [replace(side, label="", variant=Variant(side.variant.grad)) for side in (first, second)]
-    if kind is None or sides[0] == sides[1] or not trial.executor.front_end.takes_any_function:
+    runs = [replace(each, label="", variant=Variant(each.variant.grad)) for each in (first, second)]
+    if kind is None or runs[0] == runs[1] or not trial.executor.front_end.takes_any_function:
         return False
 
     def experiment() -> bool:
@@ -170,18 +211,18 @@ def _differs_alone(
                     probe.reference.seed,
                     stream_comparator(probe.reference, probe.reference.base),
                 )
-                a, b = (side.run(probe, seed).values for side in sides)
+                a, b = (each.run(probe, seed).values for each in runs)
                 return comparator.compare(a, b, seed, a).verdict is Verdict.DIFFERENT
         except ProgramError:
             return False
 
-    return trial.memo((_differs_alone, kind, *sides), experiment)
+    return trial.memo((_differs_alone, kind, *runs), experiment)
 
 
 def _without_streams(
     trial: Trial, first: LabelledVariant, second: LabelledVariant, seed: int, call: int
 ) -> Explanation:
-    """No replay gives the outputs. The fault is then in another generator's draws, or in the arithmetic."""
+    """The cause where no replay gives the outputs: another generator's draws, or the arithmetic."""
     recording = trial.reference.recording(second.variant.grad, call, seed)
     if len(schedulable(recording)) < len(recording.draws):
         return explain_generators(trial, first, second, seed, call)
@@ -236,16 +277,18 @@ def explain_generators(
 def _ends_whatever_the_seed(
     trial: Trial, eager: LabelledVariant, own: LabelledVariant, generator: str, seed: int, call: int
 ) -> bool:
-    def ends(side: LabelledVariant, seed: int) -> list[bytes]:
-        return [end for name, end in side.run(trial, seed, call).after.items() if name.startswith(generator)]
+    def ends(labelled: LabelledVariant, seed: int) -> list[bytes]:
+        return [
+            end for name, end in labelled.run(trial, seed, call).after.items() if name.startswith(generator)
+        ]
 
     other = next(each for each in trial.reference.seeds if each != seed)
     return ends(own, seed) == ends(own, other) and ends(eager, seed) != ends(eager, other)
 
 
 def _received(known: _Known, a: _Known, b: _Known, draw: int) -> ReceivedStream:
-    """Streams are numbered by their turn at the generator or, where that is unknown, as in the first run."""
-    label = known.side.label
+    """A draw's stream, numbered by its turn at the generator or, if that is unknown, as in the first run."""
+    label = known.run.label
     if a.schedule is not None and b.schedule is not None and known.schedule is not None:
         if draw not in known.schedule.places:
             return ReceivedStream(label, "not made", is_absent=True)

@@ -1,20 +1,22 @@
-"""Guesses at how an executor used the generator: which draws it made, in what order, and in what sample."""
+"""Guesses at how an executor used the generator: which draws it made, in what order, and by which model."""
 
+import heapq
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from rngparity.backends.stream_models import (
-    EAGER,
-    StreamModel,
-    Style,
-    as_eager,
-)
+from rngparity.backends.stream_models import EAGER, StreamModel, Style, as_eager
 from rngparity.tracing.kernels import state_bytes
 from rngparity.tracing.recording import Recording
+
+EARLY_GUESSES, MAX_GUESSES = 40, 1500
+FITS = -math.inf
+"""The distance of a schedule that gives what was observed."""
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,17 @@ def guesses(recording: Recording, live: frozenset[int], styles: Sequence[Style])
     """Schedules, the least disturbed first. Moves the generators."""
     every = schedulable(recording)
     used = [index for index in every if index in live]
-    choices = dict.fromkeys(tuple(style.model_of(recording.kernels[i]) for i in every) for style in styles)
+
+    @cache
+    def choice(style: Style) -> dict[int, StreamModel]:
+        return {index: style.model_of(recording.kernels[index]) for index in every}
 
     def styled(order: Sequence[int], merged: tuple[tuple[int, int], ...] = ()) -> Iterator[Schedule]:
-        for choice in choices:
-            models = dict(zip(every, choice, strict=True))
-            yield Schedule(tuple((index, models[index]) for index in order), merged)
+        seen = []
+        for models in map(choice, styles):
+            if models not in seen:
+                seen.append(models)
+                yield Schedule(tuple((index, models[index]) for index in order), merged)
 
     sets = [used, every] if used != every else [used]
     for order in sets:
@@ -81,6 +88,72 @@ def guesses(recording: Recording, live: frozenset[int], styles: Sequence[Style])
             yield from styled(permutation)
 
 
+def nearest_schedule(
+    recording: Recording,
+    live: frozenset[int],
+    styles: Sequence[Style],
+    distance: Callable[[Schedule], float],
+    budget: int = MAX_GUESSES,
+) -> Schedule:
+    """The first schedule that `FITS`, or else the nearest of those tried. Moves the generators.
+
+    The search is best first: a guess that is right for one more draw lies nearer, so few are needed.
+    `distance` is on a logarithmic scale.
+    """
+    tried: dict[Schedule, float] = {}
+    queue: list[tuple[float, int, Schedule]] = []
+
+    def candidates() -> Iterator[Schedule]:
+        yield from itertools.islice(guesses(recording, live, styles), EARLY_GUESSES)
+        models = {
+            index: [model for model in _models(styles) if model.sample(recording.kernels[index]) is not None]
+            for index in schedulable(recording)
+        }
+        while queue:
+            nearest = heapq.heappop(queue)
+            for neighbour in _neighbours(nearest[2], recording, live, models):
+                yield neighbour
+                if queue and queue[0][0] < nearest[0] - 0.1:  # go on from the better guess at once
+                    heapq.heappush(queue, nearest)
+                    break
+
+    for schedule in candidates():
+        if schedule not in tried:
+            tried[schedule] = distance(schedule)
+            if tried[schedule] == FITS or len(tried) >= budget:
+                break
+            heapq.heappush(queue, (tried[schedule], len(tried), schedule))
+    return min(tried, key=tried.__getitem__)
+
+
+def _neighbours(
+    schedule: Schedule, recording: Recording, live: frozenset[int], models: Mapping[int, list[StreamModel]]
+) -> Iterator[Schedule]:
+    """The schedules one change away: a swap, another model, a draw moved, added or dropped, or a merge."""
+    slots, merged, made = schedule.slots, schedule.merged, dict(schedule.slots)
+    for i, j in itertools.combinations(range(len(slots)), 2):
+        yield Schedule((*slots[:i], slots[j], *slots[i + 1 : j], slots[i], *slots[j + 1 :]), merged)
+    for index in made:
+        yield from (Schedule(tuple((made | {index: model}).items()), merged) for model in models[index])
+    in_use = {EAGER, *made.values()}
+    for index in models:
+        rest = tuple(slot for slot in slots if slot[0] != index)
+        if index not in live or index in dict(merged):
+            yield Schedule(rest, merged)
+        for model in [made[index]] if index in made else filter(in_use.__contains__, models[index]):
+            for at in range(len(rest) + 1):
+                yield Schedule((*rest[:at], (index, model), *rest[at:]), merged)
+    unmerged = sorted(live.intersection(made).difference(dict(merged)))
+    for original, copy in itertools.combinations(unmerged, 2):
+        if _alike(recording, original, copy) and copy not in dict(merged).values():
+            for kept in tuple(slot for slot in slots if slot[0] != copy), slots:
+                yield Schedule(kept, (*merged, (copy, original)))
+
+
+def _models(styles: Sequence[Style]) -> list[StreamModel]:
+    return list(dict.fromkeys([EAGER, *(model for style in styles for model in style.models)]))
+
+
 def _alike(recording: Recording, a: int, b: int) -> bool:
     first, second = recording.kernels[a], recording.kernels[b]
     same_kind = first.kernel.kernel.family == second.kernel.kernel.family
@@ -88,7 +161,7 @@ def _alike(recording: Recording, a: int, b: int) -> bool:
 
 
 def same_stream(a: Tensor, b: Tensor) -> bool:
-    """Equal but for rounding, wherever both are known."""
+    """Whether two streams are equal but for rounding, wherever both are known."""
     if a.shape != b.shape:
         return False
     eps = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t in (a, b))
@@ -106,9 +179,8 @@ def decode(
     if not all(index in streams for index in waiting):
         return None
     schedule = Schedule(())
-    models = list(dict.fromkeys([EAGER, *(model for style in styles for model in style.models)]))
     while waiting:
-        if slot := _next_slot(recording, streams, waiting, models):
+        if slot := _next_slot(recording, streams, waiting, _models(styles)):
             waiting.remove(slot[0])
             twins = [
                 i for i in waiting if same_stream(streams[i], streams[slot[0]]) and streams[i].numel() > 16

@@ -5,16 +5,27 @@ schedule, is only a candidate until an eager replay of it gives the outputs of t
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rngparity.compare.distance import identical
+from rngparity.compare.distance import distance, identical
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.draws import Exposure
-from rngparity.diagnosis.schedules import Schedule, decode, guesses, in_eager_order, schedulable
+from rngparity.diagnosis.schedules import (
+    EARLY_GUESSES,
+    FITS,
+    MAX_GUESSES,
+    Schedule,
+    decode,
+    guesses,
+    in_eager_order,
+    nearest_schedule,
+    schedulable,
+)
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant
@@ -22,9 +33,8 @@ from rngparity.tracing.recording import Recording
 from rngparity.tracing.replay import StreamSource, align, source_from
 
 CONFIRMING_SEEDS = 6
-EARLY_GUESSES = 40
-"""Tried before an exposure is compiled, which costs more than they do."""
-MAX_GUESSES, MAX_REPLAYED_OPS = 1500, 20_000
+MAX_REPLAYED_OPS = 20_000
+UNESTABLISHED = "the streams that the draws got could not be established"
 
 
 def exposing(variant: Variant, *, unused_too: bool = False) -> Variant:
@@ -115,6 +125,14 @@ class StreamHypothesis:
         seeds = self.trial.reference.seeds[:CONFIRMING_SEEDS]
         return all(self.streams(seed, quick=quick) is not None for seed in seeds)
 
+    def log_distance(self, seed: int) -> float:
+        """How far a replay of the candidate streams lies from the observed outputs."""
+        recording, observed = self.recording(seed), self.observed(seed)
+        conditions = Conditions(self.variant.grad, self.call)
+        run, _ = self.trial.reference.replay(observed.start, conditions, recording, self.sources(seed) or {})
+        errors = (distance(value, run.values.get(name)).rms for name, value in observed.values.items())
+        return sum(math.log(min(error, 1e30) + 1e-6) for error in errors)
+
 
 def _constant(stream: Tensor) -> StreamSource:
     return lambda event, _: stream if tuple(stream.shape) == event.shape else None
@@ -149,6 +167,11 @@ def exposed_streams(
     return StreamHypothesis(trial, variant, call, exposed=exposed)
 
 
+def suggest(trial: Trial, variant: Variant, nearest: Schedule, *, fits: bool) -> None:
+    """Hand over the result of the caller's own search. It is tried first, and a vain search is not redone."""
+    trial.memo((suggest, variant), lambda: (nearest, not fits))
+
+
 def recover_streams(trial: Trial, variant: Variant, call: int = 0) -> StreamHypothesis | None:
     """The confirmed streams of a variant, or None if nothing that was tried explains its outputs."""
 
@@ -172,22 +195,39 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
     trial, variant, call = eagers.trial, eagers.variant, eagers.call
     if has_eagers_outputs(trial, variant, call):
         return eagers
+    suggested, was_in_vain = trial.memo((suggest, variant), lambda: (None, False))
+    if suggested is not None and (first := replace(eagers, schedule=suggested)).holds():
+        return first
     seed = trial.reference.seed
     recording, subject = eagers.recording(seed), trial.reference.subject
     live, styles = recording.live_returning(variant.outputs), trial.executor.streams
     budget = min(MAX_GUESSES, MAX_REPLAYED_OPS // max(1, recording.ops))
-    schedules = itertools.islice(guesses(recording, live, styles), 0 if recording.reseeded else budget)
+    if recording.reseeded or was_in_vain:
+        budget = 0
+    schedules = itertools.islice(guesses(recording, live, styles), budget)
 
     def first_that_holds(count: int | None) -> StreamHypothesis | None:
         with subject.starting(seed):
             batch = list(itertools.islice(schedules, count))
         return next((found for s in batch if (found := replace(eagers, schedule=s)).holds(quick=True)), None)
 
+    def nearest_that_holds() -> StreamHypothesis | None:
+        def miss(schedule: Schedule) -> float:
+            guess = replace(eagers, schedule=schedule)
+            return FITS if guess.holds(quick=True) else guess.log_distance(seed)
+
+        if budget // 5 <= EARLY_GUESSES:  # it would try nothing new
+            return None
+        with subject.starting(seed):
+            nearest = replace(eagers, schedule=nearest_schedule(recording, live, styles, miss, budget // 5))
+        return nearest if nearest.holds(quick=True) else None
+
+    # The likeliest guesses cost less than the compile of an exposure.
     if found := first_that_holds(budget * EARLY_GUESSES // MAX_GUESSES):
         return found
     exposed = exposed_streams(trial, variant, call)
     if exposed is None or not exposed.holds():
-        return first_that_holds(None)
+        return first_that_holds(None) or nearest_that_holds()
     with subject.starting(exposed.observed(seed).start):
         schedule = decode(recording, exposed.streams(seed) or {}, live, styles)
     decoded = replace(eagers, schedule=schedule)
@@ -200,6 +240,3 @@ def schedule_of(hypothesis: StreamHypothesis, seed: int) -> Schedule | None:
         if hypothesis.is_eagers
         else hypothesis.schedule
     )
-
-
-UNESTABLISHED = "the streams that the draws got could not be established"

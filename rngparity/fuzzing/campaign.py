@@ -14,14 +14,13 @@ from hypothesis.strategies import SearchStrategy
 
 from rngparity.core.errors import UsageError
 from rngparity.fuzzing import targets
-from rngparity.fuzzing.cases import change, variants
-from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, mixed_sizes
-from rngparity.fuzzing.jobs import Screen
-from rngparity.fuzzing.journal import Journal
+from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, mixed_sizes, variants
+from rngparity.fuzzing.jobs import Examine
 from rngparity.fuzzing.pool import Pool, Task, is_simulated
-from rngparity.fuzzing.results import Coverage, Results
+from rngparity.fuzzing.results import Results, TargetCoverage
+from rngparity.fuzzing.symptoms import Culprit, change
 from rngparity.fuzzing.targets import Target
-from rngparity.fuzzing.triage import Triage, checked, screened
+from rngparity.fuzzing.triage import Triage, checked, examined
 from rngparity.generators import checked_seed
 from rngparity.programs import Program
 from rngparity.simulator import DEVICE_NAME
@@ -37,7 +36,7 @@ _SECONDS_BETWEEN_SUMMARIES = 5
 
 
 @dataclass(frozen=True)
-class _Settings:
+class _Plan:
     examples: int | None
     seconds: float | None
     seed: int
@@ -95,8 +94,8 @@ def fuzz(
         raise UsageError(f"the share for the values property must be from 0 to 1, not {values_share!r}")
     if examples is None and seconds is None:
         examples = DEFAULT_EXAMPLES
-    settings = _Settings(examples, seconds, checked_seed(seed), start, variants, values_share, shrink)
-    campaign = _Campaign(chosen, settings, strategy, Journal(Path(directory)))
+    settings = _Plan(examples, seconds, checked_seed(seed), start, variants, values_share, shrink)
+    campaign = _Campaign(chosen, settings, strategy, Path(directory))
     return campaign.run(Pool(workers, timeout), on_progress)
 
 
@@ -114,34 +113,34 @@ class _Campaign:
     def __init__(
         self,
         chosen: list[Target],
-        settings: _Settings,
+        settings: _Plan,
         strategy: SearchStrategy[Program] | None,
-        journal: Journal,
+        directory: Path,
     ) -> None:
-        self._targets, self._settings, self._journal = chosen, settings, journal
-        coverage = {t.name: Coverage(_device_name(t), bool(t.executor.record_segments)) for t in chosen}
+        self._targets, self._settings = chosen, settings
+        coverage = {t.name: TargetCoverage(_device_name(t), bool(t.executor.record_segments)) for t in chosen}
         self._results = Results(settings.seed, coverage)
         steered = any(each.has_segments for each in coverage.values())
         self._source = ProgramSource(
             mixed_sizes() if strategy is None else strategy, settings.seed, steer_to_cuts=steered
         )
-        self._triage = Triage(self._results, journal, lambda: settings.shrink and self._has_time())
+        self._triage = Triage(self._results, directory, lambda: settings.shrink and self._has_time())
         self._follow_ups: deque[Task[None]] = deque()
         self._began = self._last_summary = time.monotonic()
 
     def run(self, pool: Pool, on_progress: Callable[[Results], None]) -> Results:
         results, exploring = self._results, self._explorations()
 
-        def update(*, finally_: bool = False) -> None:
+        def update(*, is_last: bool = False) -> None:
             now = time.monotonic()
             results.seconds = now - self._began
             results.workers_started, results.peak_bytes = pool.starts, pool.peak_bytes
-            if finally_ or now - self._last_summary > _SECONDS_BETWEEN_SUMMARIES:
-                self._journal.write_summary(results)
+            if is_last or now - self._last_summary > _SECONDS_BETWEEN_SUMMARIES:
+                self._triage.write_summary()
                 self._last_summary = now
             on_progress(results)
 
-        self._journal.write_summary(results)  # a directory that cannot be written to is refused at once
+        self._triage.write_summary()  # a directory that cannot be written to is refused at once
         try:
             with pool:
                 pool.run(
@@ -150,14 +149,15 @@ class _Campaign:
         except KeyboardInterrupt:
             results.interrupted = True
         finally:
-            update(finally_=True)
+            update(is_last=True)
         return results
 
     def _has_time(self) -> bool:
         return self._settings.seconds is None or time.monotonic() - self._began < self._settings.seconds
 
     def _explorations(self) -> Iterator[Task[None]]:
-        """Shares lie end to end on a circle, so that those that add up to 1 part the programs among them."""
+        """A task for each program and executor. Shares that add up to 1 part the programs among them."""
+        # The shares lie end to end on a circle, and each program is a point on it.
         arcs = list(zip(self._targets, accumulate(target.share for target in self._targets), strict=True))
         for number in count(self._settings.start):
             if self._results.programs == self._settings.examples or not self._has_time():
@@ -183,25 +183,27 @@ class _Campaign:
         steers = wanted > 1 and coverage.has_segments
         if steers and coverage.recut < _RECUT_GOAL * coverage.programs:
             others = likeliest_recut_first(program, others)
-        if steers and target.mode is None and number % 2:
+        if steers and not target.parts.numbers_its_draws and number % 2:
             # These seldom move a cut, but where nvFuser numbers the draws they reorder them in a kernel.
             others.sort(key=lambda other: change(program, other) not in ("output order", "requires_grad"))
         lags = steers and coverage.recut <= _RECUT_FLOOR * coverage.programs
         runs = [program, *others][: wanted + _SPARE_VARIANTS]
-        screening = yield from screened(Screen(target, runs, wanted, seed, until_recut=lags))
-        coverage.add(screening, wanted)
-        symptoms = screening.symptoms
-        # Where the screen has found a fault already, the property would only find it again.
+        found = yield from examined(Examine(target, runs, wanted, seed, until_recut=lags))
+        coverage.add(found, wanted)
+        symptoms = found.symptoms
+        # Where a fault in the arithmetic has been found already, the property would only find it again.
         is_wrong = any(symptom.kind.property in ("values", "backward") for symptom in symptoms)
-        if chance.random() < settings.values_share and screening.judged and not is_wrong and self._has_time():
-            symptoms += yield from checked(target, program, seed)
-            coverage.checked_in_full += 1
+        if chance.random() < settings.values_share and found.judged and not is_wrong and self._has_time():
+            further = yield from checked(target, program, seed)
+            symptoms += further or ()
+            if further is not None and all(each.culprit is not Culprit.FUZZER for each in further):
+                coverage.checked_in_full += 1
         for symptom in {symptom.kind: symptom for symptom in reversed(symptoms)}.values():
             if follow_up := self._triage.note(target, symptom, number, seed):
                 self._follow_ups.append(follow_up)
 
 
 def _device_name(target: Target) -> str:
-    if target.device == "cpu":
+    if target.executor.device == "cpu":
         return "CPU"
-    return DEVICE_NAME if is_simulated(target.device) else torch.cuda.get_device_name()
+    return DEVICE_NAME if is_simulated(target) else torch.cuda.get_device_name()

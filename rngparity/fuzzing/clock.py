@@ -11,13 +11,13 @@ PARTS = ("executor", "simulator", "harness")
 
 
 def cpu_seconds() -> float:
-    """Of this process and of its finished children, such as Inductor's C++ compiler."""
+    """The CPU time of this process and of its finished children, such as Inductor's C++ compiler."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
 class Clock:
-    """All that is not marked as the executor's or spent in simulated kernels is the harness's."""
+    """Parts CPU time. What is neither marked as the executor's nor in simulated kernels is the harness's."""
 
     def __init__(self) -> None:
         self._start, self._executor = self._now(), 0.0

@@ -1,12 +1,13 @@
-"""A campaign's programs. Program n of a seed is always the same, and takes no memory of the others."""
+"""A campaign's programs and their variants. Program n of a seed is the same whatever came before it."""
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import hypothesis
 from hypothesis import strategies as st
 
+from rngparity.backends.executor import Executor
 from rngparity.core.errors import UsageError
 from rngparity.programs import Program
 from rngparity.strategies import programs
@@ -23,7 +24,10 @@ def mixed_sizes() -> st.SearchStrategy[Program]:
 
 
 class ProgramSource:
-    """Hypothesis is fed random bytes: its own search mutates earlier examples, and repeats much of each."""
+    """The programs of one seed, by number.
+
+    Hypothesis is fed random bytes, because its own search mutates earlier examples and repeats much of each.
+    """
 
     def __init__(self, strategy: st.SearchStrategy[Program], seed: int, *, steer_to_cuts: bool) -> None:
         self._seed, self._steer_to_cuts = seed, steer_to_cuts
@@ -48,6 +52,32 @@ class ProgramSource:
                 if not self._steer_to_cuts or len(likely_kernels(program)) > 1 or chance.random() < 0.15:
                     return program
         raise UsageError(f"the strategy gave no program in {_ATTEMPTS} attempts")
+
+
+def variants(program: Program, executor: Executor, chance: random.Random) -> list[Program]:
+    """The same steps with what moves cuts changed, in a random order. None may change a stream."""
+    found = list(_variants(program, executor, chance))
+    chance.shuffle(found)
+    return [variant for variant in dict.fromkeys(found) if variant != program]
+
+
+def _variants(program: Program, executor: Executor, chance: random.Random) -> Iterator[Program]:
+    outputs, inputs = program.outputs, range(len(program.inputs))
+    yield program.returning(outputs[::-1])
+    if len(outputs) > 1:
+        kept = chance.sample(outputs, chance.choice([1, len(outputs) - 1]))
+        yield program.returning(value for value in outputs if value in kept)
+    if hidden := [value for value in (*program.draws, *program.intermediates) if value not in outputs]:
+        extended = list(outputs)
+        extended.insert(chance.randint(0, len(outputs)), chance.choice(hidden))
+        yield program.returning(extended)
+    if not executor.front_end.takes_any_function and (
+        inner := [value for value in hidden if value in program.live]
+    ):
+        yield program.cut_after([chance.choice(inner)])
+    if executor.has_autograd and program.is_differentiable:
+        yield program.requiring_grad(() if program.requires_grad else inputs)
+        yield program.requiring_grad(() if program.requires_grad else [chance.choice(inputs)])
 
 
 def likely_kernels(program: Program) -> frozenset[object]:

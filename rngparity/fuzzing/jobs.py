@@ -4,12 +4,13 @@ import gc
 import linecache
 import runpy
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -18,8 +19,8 @@ import torch._dynamo.utils
 import torch._inductor.config
 
 from rngparity.checking import check
-from rngparity.fuzzing import crashes
-from rngparity.fuzzing.screening import Screening, screen
+from rngparity.fuzzing.examining import Examination, decided, examine
+from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, Step
 from rngparity.programs.inputs import Input
@@ -33,20 +34,22 @@ _jobs_done = 0
 
 
 @dataclass(frozen=True)
-class Screen:
+class Examine:
+    """The arguments of `examine`."""
+
     target: Target
     variants: Sequence[Program]
     enough: int
     seed: int
     until_recut: bool = False
 
-    def run(self, emit: Emit) -> Screening:
-        def on_compile(variant: Program) -> None:
-            emit("ready")  # each variant has the whole timeout
-            emit("compiling", variant)
+    def run(self, emit: Emit) -> Examination:
+        def on_step(variant: Program) -> None:
+            emit("ready")  # each step has the whole timeout
+            emit("working on", variant)
 
         arguments = self.target, self.variants, self.enough, self.seed
-        return screen(*arguments, until_recut=self.until_recut, on_compile=on_compile)
+        return examine(*arguments, until_recut=self.until_recut, on_step=on_step)
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,20 @@ class CheckValues:
     program: Program
     seed: int
 
-    def run(self, emit: Emit) -> Outcome:
+    def run(self, emit: Emit) -> Outcome | None:
+        """The outcome, if it is a verdict."""
         emit("ready")
         program, executor = self.program, self.target.executor
         report = check(program.fn, program.args, executors=[executor], properties=["values"], seed=self.seed)
-        return report.executors[executor.name].outcomes["values"]
+        outcome = report.executors[executor.name].outcomes["values"]
+        return outcome if decided(outcome) else None
+
+
+class ScriptFailure(NamedTuple):
+    """What a script raised. `is_own_check` says that one of its own assertions failed."""
+
+    message: str
+    is_own_check: bool
 
 
 @dataclass(frozen=True)
@@ -69,8 +81,7 @@ class RunScript:
     target: Target
     source: str
 
-    def run(self, emit: Emit) -> str | None:
-        """What it raised, if anything."""
+    def run(self, emit: Emit) -> ScriptFailure | None:
         emit("ready")
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "script.py")
@@ -78,17 +89,19 @@ class RunScript:
             try:
                 runpy.run_path(str(path))
             except (Exception, SystemExit) as error:
-                return crashes.message_of(error)
+                last = traceback.extract_tb(error.__traceback__)[-1]
+                is_own = last.filename == str(path) or last.name in ("assert_close", "assert_parity")
+                return ScriptFailure(message_of(error), is_own and isinstance(error, AssertionError))
         return None
 
 
-Job = Screen | CheckValues | RunScript
+FuzzJob = Examine | CheckValues | RunScript
 
 
-def serve(job: Job, emit: Emit) -> tuple[Any, int]:
+def serve(job: FuzzJob, emit: Emit) -> tuple[Any, int]:
     """The job's result, and the memory that the worker holds, in bytes."""
     global _jobs_done
-    _warm_up(job.target.base, job.target.mode)
+    _warm_up(job.target)
     result = job.run(emit)
     _jobs_done += 1
     if _jobs_done % _JOBS_BETWEEN_RESETS == 0:
@@ -99,11 +112,11 @@ def serve(job: Job, emit: Emit) -> tuple[Any, int]:
 
 
 @cache
-def _warm_up(base: str, mode: str | None) -> None:
-    """A compiler's first use imports and builds much. That is outside every timeout and every timing."""
+def _warm_up(target: Target) -> None:
+    """Use a compiler once outside every timeout and timing, since its first use imports and builds much."""
     _configure()
-    if ":" not in base:  # a user's executor might hang even on this
-        screen(Target(base, mode), [_WARM_UP], 1, 0)
+    if not target.parts.is_users:  # a user's executor might hang even on this
+        examine(target, [_WARM_UP], 1, 0)
     gc.collect()
     gc.freeze()  # or each full collection would walk through all that was imported
 

@@ -14,26 +14,33 @@ from typing import Any, TypeVar
 from rngparity import simulator
 from rngparity.backends.requirements import has_gpu
 from rngparity.core.errors import HarnessError
-from rngparity.fuzzing.jobs import Job, serve
+from rngparity.fuzzing.jobs import FuzzJob, serve
+from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program
-from rngparity.workers.process import Worker, WorkerFailure
+from rngparity.workers.process import Worker, WorkerFailure, WorkerLost
 
 T = TypeVar("T")
-Task = Generator[Job, Any, T]
+Task = Generator[FuzzJob, Any, T]
 
 MEMORY_ALLOWANCE = 400 * 2**20
 """Compilers leak. A worker that has grown by this many bytes since its executors warmed up is replaced."""
 
 
 @dataclass(frozen=True)
-class Death:
-    """Sent in place of a result: the worker crashed or hung, while it had this variant if any."""
+class JobFailure:
+    """What a task is sent in place of a result.
+
+    Attributes:
+        variant: The one that the worker had, if any.
+        is_fatal: The worker crashed or hung. Otherwise the fault is the fuzzer's.
+    """
 
     message: str
     variant: Program | None
+    is_fatal: bool
 
 
-class _Process:
+class _MeteredWorker:
     """A worker whose process is also replaced when it has grown too much."""
 
     def __init__(self, simulated: bool, timeout: float) -> None:
@@ -41,13 +48,13 @@ class _Process:
         self._warm: set[tuple[int, str]] = set()
         self._warm_bytes = self.peak_bytes = 0
 
-    def run(self, job: Job) -> Any:
+    def run(self, job: FuzzJob) -> Any:
         variants: list[Program | None] = [None]
         try:
             task = pickle.dumps(partial(serve, job))
             result, held = self.worker.call(task, lambda _, variant: variants.append(variant), self._timeout)
         except (WorkerFailure, HarnessError) as failure:
-            return Death(str(failure), variants[-1])
+            return JobFailure(str(failure), variants[-1], isinstance(failure, WorkerLost))
         self.peak_bytes = max(self.peak_bytes, held)
         if (self.worker.starts, job.target.name) not in self._warm:
             self._warm.add((self.worker.starts, job.target.name))
@@ -58,13 +65,13 @@ class _Process:
 
 
 class Pool:
-    """Each lane runs one job at a time. It has a worker for the CPU, and another if the GPU is simulated."""
+    """Lanes that each run one job at a time, with a worker for the CPU and another for a simulated GPU."""
 
     def __init__(self, lanes: int, timeout: float) -> None:
-        self._idle = [{kind: _Process(kind, timeout) for kind in (False, True)} for _ in range(lanes)]
+        self._idle = [{kind: _MeteredWorker(kind, timeout) for kind in (False, True)} for _ in range(lanes)]
         self._processes = [process for lane in self._idle for process in lane.values()]
         self._threads = ThreadPoolExecutor(lanes)
-        self._busy: dict[Future[Any], tuple[Task[None], dict[bool, _Process]]] = {}
+        self._busy: dict[Future[Any], tuple[Task[None], dict[bool, _MeteredWorker]]] = {}
 
     def __enter__(self) -> "Pool":
         return self
@@ -85,7 +92,7 @@ class Pool:
         return sum(process.worker.starts for process in self._processes)
 
     def run(self, next_task: Callable[[], Task[None] | None], on_tick: Callable[[], None]) -> None:
-        """Until there is no task to start and none is running."""
+        """Run until there is no task to start and none is running."""
         while True:
             while self._idle and (task := next_task()) is not None:
                 self._resume(task, self._idle.pop(), None)
@@ -95,14 +102,14 @@ class Pool:
                 self._resume(*self._busy.pop(future), future.result())
             on_tick()
 
-    def _resume(self, task: Task[None], lane: dict[bool, _Process], result: Any) -> None:
+    def _resume(self, task: Task[None], lane: dict[bool, _MeteredWorker], result: Any) -> None:
         try:
             job = task.send(result)
         except StopIteration:
             self._idle.append(lane)
             return
-        self._busy[self._threads.submit(lane[is_simulated(job.target.device)].run, job)] = task, lane
+        self._busy[self._threads.submit(lane[is_simulated(job.target)].run, job)] = task, lane
 
 
-def is_simulated(device: str) -> bool:
-    return device == "cuda" and (simulator.is_installed() or not has_gpu())
+def is_simulated(target: Target) -> bool:
+    return target.executor.device == "cuda" and (simulator.is_installed() or not has_gpu())

@@ -1,281 +1,166 @@
-"""The quick check of one program under one executor: a compile for each variant, and no more if all is well.
+"""The screen: a cheap look at one generated program, in three calls.
 
-`check` must discover a function's draws. Here the program's form tells them, so each run can be decoded.
+It says only that all is plainly well, or which properties to suspect. Whatever it cannot explain is a
+suspicion, and verdicts and causes are left to the properties of `check`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
 
+import torch
 from torch import Tensor
 
-from rngparity.backends.nvfuser_segments import SegmentsUnreadable
-from rngparity.core.evidence import is_recut
-from rngparity.fuzzing import causes, crashes
-from rngparity.fuzzing.cases import Case, Change, Kind, Symptom, are_comparable, change, shared_outputs
-from rngparity.fuzzing.clock import PARTS, Clock
-from rngparity.fuzzing.decoding import Assignment, decode, numbers_of, read_off
-from rngparity.fuzzing.observing import Observed, observe
-from rngparity.fuzzing.reference import Reference, error, is_wild
-from rngparity.fuzzing.sources import PhiloxOffset
-from rngparity.fuzzing.tables import described, side_by_side
-from rngparity.fuzzing.targets import Target
+from rngparity.backends.stream_models import StreamModel
+from rngparity.diagnosis.schedules import FITS, Schedule, nearest_schedule
+from rngparity.fuzzing.clock import Clock
+from rngparity.judging.gradients import after_other_draws
 from rngparity.programs import Program
-from rngparity.programs.steps import TensorType
+from rngparity.programs.evaluation import Streams, coarsest_eps, error, evaluate, laid_out
+from rngparity.running.subject import Conditions, Run, cotangent
+from rngparity.running.trial import Trial
+from rngparity.running.variants import Grad
+from rngparity.tracing.kernels import default_generator, state_bytes
 
-NOT_INTACT = Kind("segmentation", "unknown", "no intact Philox stream")
-MISNUMBERED = Kind("segmentation", "unknown", "not the offset that was asked for")
+# Of a value's scale. The models of normal streams are no more exact than this, and another stream moves
+# a tame value by 0.6% at least, and by 5 roundings.
+_FLOOR = 1e-4
+_ROUNDINGS = 2
 
 
-@dataclass
-class Screening:
-    """Attributes:
-    judged: How many variants were compiled, run and judged.
-    contrasts, recut: The changes between the variants that were compared, and those that moved a cut.
-    decoded: How many streams were traced to their place in the generator.
-    """
+def are_close(program: Program, expected: Iterable[Tensor], observed: Iterable[Tensor]) -> bool:
+    """Whether the tensors plainly differ by no more than the program's rounding."""
+    pairs = zip(expected, observed, strict=True)
+    return all(a.shape == b.shape and error(a, b) <= _tolerance(program) for a, b in pairs)
 
-    symptoms: list[Symptom] = field(default_factory=list)
-    judged: int = 0
-    contrasts: list[Change] = field(default_factory=list)
-    recut: list[Change] = field(default_factory=list)
-    decoded: int = 0
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
-    def has_verdict(self, variants_wanted: int) -> bool:
-        return bool(self.contrasts if variants_wanted > 1 else self.judged)
+def _tolerance(program: Program) -> float:
+    return max(_FLOOR, _ROUNDINGS * coarsest_eps(program))
+
+
+def has_declared_types(program: Program, run: Run) -> bool:
+    declared = [program.types[value] for value in program.outputs]
+    types = [(tuple(output.shape), output.dtype) for output in run.values.values()]
+    return types == [(each.shape, getattr(torch, each.dtype)) for each in declared]
+
+
+class Decoder:
+    """Holds schedules against the outputs of one call, by evaluating the program in float64."""
+
+    def __init__(self, trial: Trial, program: Program, run: Run) -> None:
+        self._trial, self._program, self._run = trial, program, run
+        self._recording = trial.reference.recording(Grad.OFF)
+        self._args = [arg.detach().double() for arg in program.args]
+        self._samples: dict[tuple[int, StreamModel, bytes], tuple[Tensor, bytes]] = {}
+        with trial.reference.subject.starting(run.start):
+            self._start = state_bytes(default_generator(torch.device(trial.executor.device)))
+
+    def nearest(self) -> Schedule:
+        live = frozenset(map(self._program.draws.index, self._program.live_draws))
+        with self._trial.reference.subject.starting(self._run.start):
+            return nearest_schedule(self._recording, live, self._trial.executor.streams, self._distance)
+
+    def streams(self, schedule: Schedule) -> Streams:
+        """The streams of the live draws."""
+        with self._trial.reference.subject.starting(self._run.start):
+            return self._draw(schedule)
+
+    def gives_outputs(self, streams: Streams) -> bool:
+        expected = evaluate(self._program, self._args, streams, rounding=False)
+        return are_close(self._program, expected, self._run.values.values())
+
+    def gives_gradients(self, streams: Streams) -> bool:
+        program, run = self._program, self._run
+        args = [arg.double().detach().requires_grad_(arg.requires_grad) for arg in program.args]
+        outputs = zip(run.values.items(), evaluate(program, args, streams, rounding=False), strict=True)
+        loss = sum((cotangent(name, own) * wide).sum() for (name, own), wide in outputs)
+        if not isinstance(loss, Tensor) or not loss.requires_grad:
+            return not any(gradient.any() for gradient in run.gradients.values())
+        leaves = [arg for arg in args if arg.requires_grad]
+        expected = torch.autograd.grad(loss, leaves, materialize_grads=True)
+        return bool(run.gradients) and are_close(program, expected, run.gradients.values())
+
+    def _distance(self, schedule: Schedule) -> float:
+        expected = evaluate(self._program, self._args, self._draw(schedule), rounding=False)
+        errors, tolerance = list(map(error, expected, self._run.values.values())), _tolerance(self._program)
+        return FITS if max(errors) <= tolerance else sum(math.log(each + tolerance) for each in errors)
+
+    def _draw(self, schedule: Schedule) -> Streams:
+        """`Schedule.draw` with a cache, since the guesses of a search share most of their samples."""
+        program, state, streams = self._program, self._start, {}
+        for index, model in schedule.slots:
+            key, recorded = (index, model, state), self._recording.kernels[index]
+            if key not in self._samples:
+                generator = recorded.kernel.generator
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+                numbers = model.sample(recorded)
+                assert numbers is not None
+                self._samples[key] = laid_out(program, program.draws[index], numbers), state_bytes(generator)
+            streams[program.draws[index]], state = self._samples[key]
+        for copy, original in schedule.merged:
+            value = program.draws[copy]
+            streams[value] = laid_out(program, value, streams[program.draws[original]])
+        return {draw: streams[draw] for draw in program.live_draws}
 
 
 @dataclass(frozen=True)
-class _Run:
-    seen: Observed
-    reference: Reference
-    streams: Assignment | None
+class Screened:
+    """What the screen made of a program.
 
-    @property
-    def program(self) -> Program:
-        return self.seen.program
+    Attributes:
+        suspects: The names of the properties that may not hold.
+        nearest: The schedule that comes nearest to giving the outputs. If `is_decoded`, it gives them.
+    """
 
-    def output(self, value: int) -> Tensor:
-        return self.seen.outputs[self.program.outputs.index(value)]
-
-
-def screen(
-    target: Target,
-    variants: Sequence[Program],
-    enough: int,
-    seed: int,
-    *,
-    until_recut: bool = False,
-    on_compile: Callable[[Program], None] = lambda _: None,
-) -> Screening:
-    """Run `enough` of the variants. Go on while there is no verdict or, if asked, all were cut alike."""
-    screener = _Screener(target, seed, on_compile)
-    found, runs = screener.found, list[_Run]()
-    for tried, variant in enumerate(variants, start=1):
-        if run := screener.run(variant):
-            if earlier := next((each for each in runs if are_comparable(each.program, variant)), None):
-                screener.contrast(earlier, run)
-            runs.append(run)
-        if tried >= enough and found.has_verdict(enough) and (found.recut or not until_recut):
-            break
-    found.seconds = screener.clock.seconds()
-    return found
+    suspects: frozenset[str]
+    decoder: Decoder
+    nearest: Schedule | None = None
+    is_decoded: bool = False
 
 
-class _Screener:
-    def __init__(self, target: Target, seed: int, on_compile: Callable[[Program], None]) -> None:
-        self.found, self.clock = Screening(), Clock()
-        self._target, self._seed, self._on_compile = target, seed, on_compile
-        self._executor = target.executor
+def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
+    """Look at the trial's baseline, which is `program`. Raises `Crash` if the executor does."""
+    reference, variant = trial.reference, trial.baseline
 
-    def run(self, program: Program) -> _Run | None:
-        """Judge one variant by itself. None if there is nothing to compare."""
-        seen = self._observe(program)
-        if seen is None:
-            return None
-        eager = self._eager(program) if self._target.executor.matches_eager else None
-        reference = Reference(program)
-        hints = [eager.streams] if eager and eager.streams and self._target.pin == "eager" else []
-        streams = decode(program, reference, seen.outputs, seen.sources, hints)
-        if (
-            streams is None
-            and is_wild(seen.outputs)
-            and is_wild((eager or self._eager(program)).seen.outputs)
-        ):
-            return None
-        run = _Run(seen, reference, self._reveal(seen, reference) if streams is None else streams)
-        self.found.judged += 1
-        self.found.decoded += sum(stream.place is not None for stream in (run.streams or {}).values())
-        self.found.symptoms += self._of_calls(run)
-        if run.streams is not None:
-            self.found.symptoms += self._of_streams(run, run.streams)
-            self.found.symptoms += self._of_gradients(run, run.streams)
-            self.found.symptoms += self._against_eager(eager, run) if eager else ()
-        return run
+    @contextmanager
+    def backward() -> Iterator[None]:
+        with after_other_draws(), clock.executor():
+            yield
 
-    def contrast(self, first: _Run, second: _Run) -> None:
-        changed = change(first.program, second.program)
-        recut = is_recut(first.seen.cuts, second.seen.cuts)
-        self.found.contrasts.append(changed)
-        self.found.recut += [changed] * recut
-        if first.streams is None or second.streams is None:  # reported already
-            return
-        promise = "requires_grad" if changed == "requires_grad" else "segmentation" if recut else "outputs"
-        titles = described(first.program), described(second.program)
-        for cause, message in self._differences(first, second, titles):
-            by_order = cause.name == "reordered" and changed == "output order"
-            kind = Kind(promise, cause.name, changed if by_order else _ops(first.program, cause))
-            self.found.symptoms.append(
-                Symptom(kind, Case((first.program, second.program)), message, cause.draws)
-            )
+    trains = variant.grad is Grad.ON
+    with clock.executor():
+        first = trial.run(variant, reference.seed)
+    calls = Conditions(variant.grad), Conditions(variant.grad, backward=backward if trains else None)
+    again, following = trial.run_each(variant, reference.seed, *calls)
+    decoder = Decoder(trial, program, first)
+    if not all(has_declared_types(program, run) for run in (first, again, following)):
+        return Screened(frozenset({"values"}), decoder)
 
-    def _observe(self, program: Program) -> Observed | None:
-        self._on_compile(program)
-        try:
-            seen = observe(self._target, program, self._target.device, self._seed, self.clock)
-        except SegmentsUnreadable:
-            raise
-        except (Exception, SystemExit) as failure:
-            self.found.symptoms.append(crashes.crash(program, crashes.message_of(failure)))
-            return None
-        expected = [program.types[value][:2] for value in program.outputs]
-        if (types := [TensorType.of(output)[:2] for output in seen.outputs]) != expected:
-            message = f"the outputs' shapes and dtypes are {types}, not {expected}"
-            self.found.symptoms.append(
-                Symptom(Kind("values", "miscompiled", "types"), Case((program,)), message)
-            )
-            return None
-        return seen if seen.compiled else None
+    suspects = set()
+    if not _is_repeat(program, first, again):
+        suspects.add("replay")
+    if trial.held_to_eager and not _is_repeat(program, reference.run(Grad.OFF, reference.seed), first):
+        suspects.add("eager")
+    schedule = decoder.nearest()
+    streams = decoder.streams(schedule)
+    if not decoder.gives_outputs(streams):
+        suspects |= {"fresh", "eager", "independence", "backward", "values"}
+        return Screened(frozenset(suspects), decoder, schedule)
 
-    def _eager(self, program: Program) -> _Run:
-        untrained = program.requiring_grad(())
-        seen = observe(Target("eager"), untrained, self._target.device, self._seed, Clock())
-        reference = Reference(untrained)
-        return _Run(seen, reference, decode(untrained, reference, seen.outputs, seen.sources))
-
-    def _reveal(self, seen: Observed, reference: Reference) -> Assignment | None:
-        """No known streams give the outputs. Return the draws too, to tell streams from arithmetic."""
-        program = seen.program
-        revealing = program.returning(dict.fromkeys(program.outputs + program.live_draws))
-        shown = seen if revealing == program else self._observe(revealing)
-        if shown is None:
-            message = (
-                "no known streams give the outputs, and the program does not run with its draws returned"
-            )
-            self.found.symptoms.append(Symptom(Kind("values", "unknown"), Case((program,)), message))
-            return None
-        streams = read_off(revealing, shown.outputs, shown.sources)
-        if not Reference(revealing).gives(numbers_of(streams), shown.outputs):
-            errors = Reference(revealing).errors(numbers_of(streams), shown.outputs)
-            worst = program.name(revealing.outputs[errors.index(max(errors))])
-            message = f"given the draws that it returns, {worst} is off by {max(errors):.2%} of its scale"
-            self.found.symptoms.append(_miscompiled("outputs", revealing, message, streams))
-            return None
-        found = decode(program, reference, seen.outputs, seen.sources, [streams])
-        if found is None:
-            message = "returning the draws changes the outputs, which no known streams give without them"
-            kind = Kind("outputs", "unknown", "marked outputs")
-            self.found.symptoms.append(Symptom(kind, Case((program, revealing)), message))
-        return found
-
-    def _of_calls(self, run: _Run) -> Iterator[Symptom]:
-        seen, case, tolerance = run.seen, Case((run.program,)), run.reference.tolerance
-        if max(map(error, seen.outputs, seen.replayed_outputs)) > tolerance:
-            yield Symptom(
-                Kind("replay", "unknown"), case, "the same seed gives other outputs on a later call"
-            )
-        if run.program.live_draws and all(map(Tensor.equal, seen.outputs, seen.next_outputs)):
-            message = "the next call gives the same outputs"
-            yield Symptom(Kind("fresh", "frozen"), case, message, run.program.live_draws)
-
-    def _of_streams(self, run: _Run, streams: Assignment) -> Iterator[Symptom]:
-        program, case = run.program, Case((run.program,))
-        literal = {draw: stream.numbers.tolist() for draw, stream in streams.items()}
-        for pair in causes.twins(streams):
-            kind = Kind("independence", "merged", _ops(program, causes.Cause("merged", pair)))
-            message = f"{' and '.join(map(program.name, pair))} get the same stream"
-            yield Symptom(kind, case, f"{message}\n{self._table([('', run)])}", pair, literal)
-        is_numbered = self._target.mode in ("explicit", "pin_philox")
-        if unknown := [draw for draw in streams if streams[draw].place is None]:
-            if self._executor.record_segments or is_numbered:
-                yield Symptom(NOT_INTACT, case, self._table([("", run)]), tuple(unknown), _due(run))
-        elif is_numbered and (wrong := [d for d in streams if streams[d].place != program.draws.index(d)]):
-            yield Symptom(MISNUMBERED, case, self._table([("", run)]), tuple(wrong), _due(run))
-
-    def _of_gradients(self, run: _Run, streams: Assignment) -> Iterator[Symptom]:
-        seen, program = run.seen, run.program
-        if not seen.gradients:
-            return
-        changes = map(error, seen.gradients.values(), seen.replayed_gradients.values())
-        if max(changes) > run.reference.tolerance:
-            inside = [draw for draw in program.live_draws if program.numbered_steps[draw].checkpointed]
-            kind = Kind("backward", "redrawn", "in a checkpoint" * bool(inside))
-            message = "other draws between forward and backward change the gradient"
-            yield Symptom(kind, Case((program,)), message, tuple(inside) or program.live_draws)
-        elif wrong := run.reference.wrong_gradients(numbers_of(streams), seen.gradients):
-            worst = max(wrong, key=wrong.__getitem__)
-            message = f"the gradient of {program.name(worst)} is off by {wrong[worst]:.2%} of its scale"
-            yield _miscompiled("gradients", program, message, streams)
-
-    def _against_eager(self, eager: _Run, run: _Run) -> Iterator[Symptom]:
-        program, differences = run.program, list(self._differences(eager, run, ("eager", self._target.name)))
-        for cause, message in differences:
-            yield Symptom(
-                Kind("eager", cause.name, _ops(program, cause)), Case((program,)), message, cause.draws
-            )
-        if not differences and run.seen.end != eager.seen.end:
-            unused = tuple(draw for draw in program.draws if draw not in program.live)
-            is_dropped = unused and len(run.seen.sources) < len(eager.seen.sources)
-            kind = Kind("eager", "dropped") if is_dropped else Kind("eager", "unknown", "final state")
-            yield Symptom(kind, Case((program,)), "the generator does not end where eager leaves it", unused)
-
-    def _differences(self, a: _Run, b: _Run, titles: Sequence[str]) -> Iterator[tuple[causes.Cause, str]]:
-        """The verdict is the outputs': draws that play equal parts may swap their streams unseen."""
-        if a.streams is None or b.streams is None:
-            return
-        limits = [
-            dict(zip(r.program.outputs, r.reference.limits(numbers_of(s)), strict=True))
-            for r, s in ((a, a.streams), (b, b.streams))
-        ]
-        errors = {
-            value: error(a.output(value), b.output(value)) for value in shared_outputs(a.program, b.program)
-        }
-        differing = [value for value in errors if errors[value] > limits[0][value] + limits[1][value]]
-        if differing:
-            table = self._table(list(zip(titles, (a, b), strict=True)))
-            message = (
-                f"{a.program.name(differing[0])} differs by {errors[differing[0]]:.0%} of its scale\n{table}"
-            )
-            found = causes.causes(a.program, a.streams, b.streams, b.reference.tolerance)
-            yield from ((cause, message) for cause in found)
-
-    def _table(self, runs: Sequence[tuple[str, _Run]]) -> str:
-        implicit = not self._executor.front_end.takes_any_function and self._target.mode is None
-        return side_by_side([(title, run.seen, run.streams) for title, run in runs], in_launch_order=implicit)
+    if schedule.merged:
+        suspects.add("independence")
+    next_decoder = Decoder(trial, program, following)
+    next_streams = next_decoder.streams(schedule)
+    if not next_decoder.gives_outputs(next_streams):
+        suspects |= {"fresh", "backward", "values"}
+    elif trains and not next_decoder.gives_gradients(next_streams):
+        suspects |= {"backward", "values"}
+    if any(a.equal(b) for a, b in product(streams.values(), next_streams.values())):
+        suspects.add("fresh")
+    return Screened(frozenset(suspects), decoder, schedule, is_decoded=True)
 
 
-def _due(run: _Run) -> dict[int, Any]:
-    """The streams of draws that take the call's Philox offsets in program order."""
-    program, offsets = (
-        run.program,
-        [source for source in run.seen.sources if isinstance(source, PhiloxOffset)],
-    )
-    taking = program.draws if len(offsets) >= len(program.draws) else program.live_draws
-    due = {
-        draw: next(source.streams(program.numbered_steps[draw], program.types[draw])).numbers.tolist()
-        for draw, source in zip(taking, offsets, strict=False)
-    }
-    return due if due.keys() >= set(program.live_draws) else {}
-
-
-def _miscompiled(what: str, program: Program, message: str, streams: Assignment) -> Symptom:
-    literal = {draw: stream.numbers.tolist() for draw, stream in streams.items()}
-    return Symptom(Kind("values", "miscompiled", what), Case((program,)), message, streams=literal)
-
-
-def _ops(program: Program, cause: causes.Cause) -> str:
-    """These causes lie in how an executor treats one op, so each op's fault is another."""
-    if cause.name not in ("merged", "layout", "algorithm"):
-        return ""
-    return " and ".join(sorted({program.numbered_steps[draw].op for draw in cause.draws}))
+def _is_repeat(program: Program, expected: Run, run: Run) -> bool:
+    return are_close(program, expected.values.values(), run.values.values()) and not run.ends_unlike(expected)

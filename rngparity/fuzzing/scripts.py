@@ -6,30 +6,16 @@ There may be several ways to show one, plainest first. A worker runs them, and t
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rngparity.fuzzing.cases import Symptom, shared_outputs
-from rngparity.fuzzing.crashes import CRASHED
+from rngparity.backends.executor import Spelling
+from rngparity.core.verdicts import Cause
+from rngparity.fuzzing.symptoms import Symptom, Wrong, shared_outputs
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, function, fusion_source
 from rngparity.programs.evaluation import coarsest_eps
 from rngparity.programs.fusion import shielded
 from rngparity.programs.inputs import EXAMPLE_SOURCE, example_sources
-
-_THUNDER = "import thunder"
-# For each built-in executor, its imports and how it compiles the function `{0}`.
-RECIPES: dict[str, tuple[tuple[str, ...], str]] = {
-    "eager": ((), "{0}"),
-    "dynamo": ((), 'torch.compile({0}, backend="eager")'),
-    "aot_eager": ((), 'torch.compile({0}, backend="aot_eager")'),
-    "inductor": ((), "torch.compile({0})"),
-    "inductor_fallback": ((), 'torch.compile({0}, options={{"fallback_random": True}})'),
-    "cudagraphs": ((), 'torch.compile({0}, mode="reduce-overhead")'),
-    "thunder": ((_THUNDER,), "thunder.jit({0}, executors=[])"),
-    "thunder_compile": ((_THUNDER,), 'thunder.jit({0}, executors=["torchcompile"])'),
-    "thunderfx": (("from thunder.dynamo import thunderfx",), "thunderfx({0})"),
-    "nvfuser": ((_THUNDER,), 'thunder.jit({0}, executors=["nvfuser"])'),
-}
 
 _GRADIENTS = """\
 def gradients(outputs, inputs):
@@ -68,18 +54,22 @@ class _Writer:
     def call(self, result: str, variant: int = 0, *, compile: bool = True) -> list[str]:
         """Statements that leave a seeded call's inputs in `args` and its outputs in `result`."""
         program, name = self.programs[variant], self.names[variant]
-        tensors = example_sources(program.inputs, self.target.device)
+        tensors = example_sources(program.inputs, self.target.executor.device)
         inputs = [f"args = [{', '.join(tensors)}]"]
         if len(inputs[0]) > 100:
             inputs = ["args = [", *(f"    {tensor}," for tensor in tensors), "]"]
-        compiling = [f"compiled = {self._compiled(name)}"] * compile
-        return [*inputs, *compiling, self.reseed, f"{result} = {self.again if compile else name + '(*args)'}"]
+        if not compile:
+            return [*inputs, self.reseed, f"{result} = {name}(*args)"]
+        compiled = f"{name}().execute" if self.is_raw else _spelling(self.target).expression.format(name)
+        return [*inputs, f"compiled = {compiled}", self.reseed, f"{result} = {self.again}"]
 
     @property
     def again(self) -> str:
         if not self.is_raw:
             return "compiled(*args)"
-        return f"compiled([*args, {self.seed}, 0])" if self.target.mode else "compiled(args)"
+        return (
+            f"compiled([*args, {self.seed}, 0])" if self.target.parts.numbers_its_draws else "compiled(args)"
+        )
 
     def close(self, observed: str, expected: str, *, dtypes: bool = True) -> str:
         unchecked = "" if dtypes else ", check_dtype=False"
@@ -89,46 +79,52 @@ class _Writer:
         named = list(zip(self.programs, self.names, strict=True))
         if self.is_raw:
             imports = ["import torch", fusion_source.IMPORT]
-            explicit = self.target.mode is not None
-            named = [(shielded(p) if self.target.pin else p, name) for p, name in named]
+            explicit = self.target.parts.numbers_its_draws
+            named = [(shielded(p) if self.target.parts.pin else p, name) for p, name in named]
             functions = [fusion_source.definition(p, explicit=explicit, name=name) for p, name in named]
         else:
-            imports = [*function.imports(self.programs[0]), *self._imports()]
+            imports = [*function.imports(self.programs[0]), *_spelling(self.target).imports]
             functions = [function.definitions(program, name) for program, name in named]
         imports.sort(key=lambda line: (line.startswith("from"), line))
         parts = ["\n".join(imports) + "\n", *functions, *helpers, EXAMPLE_SOURCE, "\n".join(body) + "\n"]
         return "\n\n".join(parts)
 
-    def _imports(self) -> list[str]:
-        module, is_users, _ = self.target.base.partition(":")
-        if self.target.pin:
-            return ["import rngparity", *[f"import {module}"] * bool(is_users)]
-        return [f"import {module}"] if is_users else list(RECIPES[module][0])
 
-    def _compiled(self, name: str) -> str:
-        base = self.target.base
-        if self.is_raw:
-            return f"{name}().execute"
-        if self.target.pin:
-            executor = base.replace(":", ".") if ":" in base else repr(base)
-            return f"rngparity.pin({name}, {executor}, {self.target.pin!r})"
-        return f"{base.replace(':', '.')}.compile({name})" if ":" in base else RECIPES[base][1].format(name)
+def _reference_to(target: Target) -> tuple[str, tuple[str, ...]]:
+    """The source of the unpinned executor as rngparity's functions take it, and the imports for that."""
+    name = replace(target.parts, pin=None)
+    if name.is_users:
+        return name.base.replace(":", "."), (f"import {name.base.partition(':')[0]}",)
+    return repr(str(name)), ()
+
+
+def _spelling(target: Target) -> Spelling:
+    executor, imports = _reference_to(target)
+    if target.parts.pin:
+        return Spelling(
+            f"rngparity.pin({{0}}, {executor}, {target.parts.pin!r})", ("import rngparity", *imports)
+        )
+    if target.parts.is_users:
+        return Spelling(f"{executor}.compile({{0}})", imports)
+    through_rngparity = Spelling(f"rngparity.executor({executor}).compile({{0}})", ("import rngparity",))
+    return target.executor.spelling or through_rngparity
 
 
 def with_heading(script: str, heading: str) -> str:
-    """As comments, so that no compiler's message can become code."""
+    """The script below its heading, which is in comments so that no compiler's message can become code."""
     lines = [re.sub(r"[\x00-\x1f]", " ", line) for line in heading.splitlines()]
     wrapped = [part for line in lines for part in (textwrap.wrap(line, 108) if len(line) > 140 else [line])]
     return "".join(f"# {line}".rstrip() + "\n" for line in wrapped) + script
 
 
 def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
+    """The scripts that may show a symptom without `check`, plainest first."""
     kind, program = symptom.kind, symptom.case.first
     w = _Writer(target, symptom.case.programs, seed)
     trains = program.requires_grad and not w.is_raw
-    if w.is_raw and target.pin == "eager":
-        return  # that is another fusion, which only rngparity builds
-    if kind.cause == CRASHED:
+    if kind.detail is Wrong.UNSCREENED or (w.is_raw and target.parts.pin == "eager"):
+        return  # the second is another fusion, which only rngparity builds
+    if kind.cause is Cause.CRASHED:
         yield w.script(w.call("outputs"))
         if trains:
             yield w.script([*w.call("outputs"), "gradients(outputs, args)"], _GRADIENTS)
@@ -138,11 +134,14 @@ def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
         yield w.script([*w.call("outputs"), w.reseed, w.close(w.again, "outputs")])
     elif kind.property == "fresh":
         yield w.script([*w.call("outputs"), f"assert not all(map(torch.equal, outputs, {w.again}))"])
-    elif kind.property == "backward":
+        if symptom.draws:  # other draws may be fresh
+            shown = _Writer(target, [program.returning(dict.fromkeys(symptom.draws + program.outputs))], seed)
+            yield shown.script([*shown.call("outputs"), f"assert not torch.equal(outputs[0], {w.again}[0])"])
+    elif kind.property == "backward" and kind.cause is Cause.REDRAWN:
         yield _redrawn(w)
     elif kind.property == "independence":
         yield from _merged(w, symptom)
-    elif kind.detail == "types":
+    elif kind.detail is Wrong.TYPES:
         types = ", ".join(
             f"({t.shape}, torch.{t.dtype})" for t in (program.types[v] for v in program.outputs)
         )
@@ -150,21 +149,17 @@ def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
         yield w.script([*w.call("outputs"), "types = [(tuple(t.shape), t.dtype) for t in outputs]", check])
     else:
         if not w.is_raw and (target.executor.matches_eager or not program.live_draws) and not symptom.streams:
-            yield from _against_eager(w, gradients=kind.detail == "gradients")
-        if symptom.streams or not program.live_draws:
+            yield from _against_eager(w, gradients=kind.detail is Wrong.GRADIENTS)
+        if symptom.streams.keys() >= {*program.live_draws}:
             yield _against_reference(w, symptom)
 
 
 def through_check(target: Target, symptom: Symptom, seed: int) -> str:
-    """For a symptom that no plain script shows."""
-    program = symptom.case.first
-    module, is_users, _ = target.base.partition(":")
-    executor = target.base.replace(":", ".") if is_users else repr(target.base)
-    if target.mode == "explicit":
-        executor = f'rngparity.executor({executor}, offsets="explicit")'
-    properties = [symptom.kind.property] if symptom.kind.property == "values" else None
-    options = f"executors=[{executor}], properties={properties}, seed={seed}, pin={target.pin!r}"
-    lines = [*[f"import {module}"] * bool(is_users), "import rngparity"]
+    """A script that calls `check`, for a symptom that no plain script shows."""
+    program, kind, (executor, imports) = symptom.case.first, symptom.kind, _reference_to(target)
+    properties = None if kind.cause is Cause.CRASHED else [kind.property]
+    options = f"executors=[{executor}], properties={properties}, seed={seed}, pin={target.parts.pin!r}"
+    lines = [*imports, "import rngparity"]
     lines += ["from rngparity.programs import Input, Program, Step", ""]
     lines += [f"# {line}".rstrip() for line in function.definitions(program).splitlines()]
     return "\n".join([*lines, f"p = {program!r}", f"rngparity.assert_parity(p.fn, p.args, {options})", ""])
@@ -212,6 +207,8 @@ def _merged(w: _Writer, symptom: Symptom) -> Iterator[str]:
             showing = _Writer(w.target, [program.returning(returned)], w.seed)
             check = f'assert not torch.equal({a}, {b}), "two draws got the same numbers"'
             yield showing.script([*showing.call("outputs"), check])
+    if not symptom.streams.keys() >= {*program.live_draws}:
+        return
     same = f"all(torch.allclose(a.double(), b, {w.tolerance}) for a, b in zip(outputs, expected))"
     message = (
         f"{' and '.join(f's{draw}' for draw in pair)}, made of the same random numbers, give the outputs"
@@ -221,7 +218,7 @@ def _merged(w: _Writer, symptom: Symptom) -> Iterator[str]:
 
 def _against_reference(w: _Writer, symptom: Symptom) -> str:
     body, reference = _on_streams(w, symptom), _reference(symptom.case.first)
-    if symptom.kind.detail != "gradients":
+    if symptom.kind.detail is not Wrong.GRADIENTS:
         return w.script([*body, w.close("list(outputs)", "list(expected)", dtypes=False)], reference)
     check = w.close("gradients(outputs, args)", "gradients(expected, wide)", dtypes=False)
     return w.script([*body, check], reference, _GRADIENTS)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rngparity.core.errors import UsageError
-from rngparity.fuzzing.cases import Case, Symptom, are_comparable
+from rngparity.fuzzing.symptoms import FuzzCase, Symptom, are_comparable
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.inputs import LAYOUTS
 from rngparity.programs.ops import DTYPES, OPS
@@ -23,7 +23,7 @@ _PLAIN: dict[str, Any] = {"dtype": "float32", "layout": "contiguous"}
 _SMALL = (4, 8)
 
 
-def size(case: Case) -> tuple[int, ...]:
+def size(case: FuzzCase) -> tuple[int, ...]:
     steps, inputs = case.first.steps, [given for program in case.programs for given in program.inputs]
     return (
         len(steps),
@@ -35,7 +35,7 @@ def size(case: Case) -> tuple[int, ...]:
     )
 
 
-def simpler(symptom: Symptom, start: int = 0) -> Iterator[tuple[int, Case]]:
+def simpler(symptom: Symptom, start: int = 0) -> Iterator[tuple[int, FuzzCase]]:
     """Valid and tame cases one edit away, each with its edit's number. The boldest edits come first.
 
     They begin at number `start` and wrap around, since those that have just failed will mostly fail again.
@@ -47,13 +47,13 @@ def simpler(symptom: Symptom, start: int = 0) -> Iterator[tuple[int, Case]]:
             yield number, edited
 
 
-def features(case: Case) -> frozenset[str]:
+def features(case: FuzzCase) -> frozenset[str]:
     """What sets a program apart from the plainest."""
     inputs = {word for given in case.first.inputs for word in (given.dtype, given.layout)}
     return frozenset(inputs.union(*map(_features_of, case.first.steps)) - {"float32", "contiguous"})
 
 
-def without(case: Case, unwanted: Collection[str]) -> Case | None:
+def without(case: FuzzCase, unwanted: Collection[str]) -> FuzzCase | None:
     """The case with one of these features taken out wholly, or None if none of them can be."""
     for feature in sorted(unwanted):
         rest = _applied(case, partial(_without_feature, feature))
@@ -65,7 +65,8 @@ def without(case: Case, unwanted: Collection[str]) -> Case | None:
 def _features_of(step: Step) -> set[str]:
     role = step.definition.role
     op = role if role in ("write", "alias", "reduction") else step.op
-    return {op, *["checkpoint"] * step.checkpointed, *["graph break"] * step.after_break} - {*_PLAIN_OPS}
+    present = {op: op not in _PLAIN_OPS, "checkpoint": step.checkpointed, "graph break": step.after_break}
+    return {feature for feature in present if present[feature]}
 
 
 def _without_feature(feature: str, program: Program) -> Program:
@@ -80,8 +81,8 @@ def _without_feature(feature: str, program: Program) -> Program:
     return program
 
 
-def _applied(case: Case, edit: Edit) -> Case | None:
-    """Variants must stay different, and keep an output in common."""
+def _applied(case: FuzzCase, edit: Edit) -> FuzzCase | None:
+    """The edited case, if it is valid, and its variants still differ and have an output in common."""
     try:
         edited = case.edited(edit)
         mentioned = {v for program in edited.programs for v in program.outputs}
@@ -95,7 +96,7 @@ def _applied(case: Case, edit: Edit) -> Case | None:
     return edited if are_variants and returns_results else None
 
 
-def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
+def _edits(case: FuzzCase, suspects: Collection[int]) -> Iterator[Edit]:
     program = case.first
     steps = program.numbered_steps
     outputs = list(dict.fromkeys(value for each in case.programs for value in each.outputs))
@@ -125,7 +126,7 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
     for value, step in steps.items():
         alike = [name for name in _PLAIN_OPS if OPS[name].arity == step.definition.arity]
         plain = "uniform" if step.definition.is_draw else next(n for n in alike if not OPS[n].is_draw)
-        for name in [plain, *["add_"] * (step.definition.role == "write")]:
+        for name in [plain, "add_"] if step.definition.role == "write" else [plain]:
             yield partial(_with_steps, values=[value], op=name, parameter=None)
     for value in range(1, len(program.inputs)):
         yield partial(_bypassing, value=value, stand_in=0)
@@ -138,7 +139,7 @@ def _edits(case: Case, suspects: Collection[int]) -> Iterator[Edit]:
 
 
 def _needed(program: Program, values: Iterable[int]) -> set[int]:
-    """With all that they refer to, if only for its shape."""
+    """The values and all that they refer to, if only for its shape."""
     needed = set(values)
     for value, step in reversed(program.numbered_steps.items()):
         if value in needed:
@@ -161,7 +162,7 @@ def _not_returning(dropped: int, program: Program) -> Program:
 
 
 def _bypassing(program: Program, value: int, stand_in: int) -> Program:
-    """Whatever referred to the value refers to an earlier one instead."""
+    """The program without a value. Whatever referred to it refers to an earlier one instead."""
 
     def renumbered(values: Iterable[int]) -> tuple[int, ...]:
         return tuple(stand_in if old == value else old - (old > value) for old in values)

@@ -1,72 +1,56 @@
 """An executor as the fuzzer is told of it: `NAME[+MODE][@SHARE]`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
+from rngparity.backends.names import ExecutorName, parse_name
+from rngparity.backends.stream_models import PINNED_STREAMS
 from rngparity.core.errors import UsageError
 from rngparity.pinning.executors import as_executor
 
-MODES = ("explicit", "pin_eager", "pin_philox")
-
-_SPECIFICATION = re.compile(r"(?P<base>[\w.]+(?::[\w.]+)?)(?:\+(?P<mode>\w+))?(?:@(?P<share>.*))?", re.ASCII)
 # A compile that needs a C++ compiler takes ten times as long as one that does not.
 _DEFAULT_SHARES = {"inductor": 0.1, "inductor_fallback": 0.1, "thunder_compile": 0.05, "cudagraphs": 0.05}
 
 
 @dataclass(frozen=True)
 class Target:
-    """Attributes:
-    base: A built-in executor's name, or `module:attribute` of a user's `Executor`.
-    share: Of a campaign's programs, those that it gets.
-    """
+    """An executor, and the share of a campaign's programs that it gets."""
 
-    base: str
-    mode: str | None = None
+    parts: ExecutorName
     share: float = 1.0
 
     @property
     def name(self) -> str:
-        return f"{self.base}+{self.mode}" if self.mode else self.base
-
-    @property
-    def pin(self) -> str | None:
-        return self.mode.removeprefix("pin_") if self.mode and self.mode != "explicit" else None
+        return str(self.parts)
 
     @property
     def executor(self) -> Executor:
-        return _executor(self)
-
-    @property
-    def device(self) -> str:
-        return self.executor.device
+        return _executor(self.name)
 
 
 def parse(specification: str) -> Target:
-    found = _SPECIFICATION.fullmatch(specification)
-    if not found:
-        raise UsageError(f"an executor is NAME[+MODE][@SHARE], as in inductor@0.1, not {specification!r}")
-    if found["mode"] not in (None, *MODES):
-        raise UsageError(f"unknown mode {found['mode']!r} in {specification!r}: use {', '.join(MODES)}")
-    if found["mode"] == "explicit" and found["base"] != "nvfuser_direct":
-        raise UsageError(f"only nvfuser_direct has explicit offsets; try {found['base']}+pin_philox")
-    share = found["share"]
-    if share is not None and not (re.fullmatch(r"\d*\.?\d+", share) and 0 < float(share) <= 1):
+    name, has_share, share = specification.partition("@")
+    try:
+        parts = parse_name(name)
+    except UsageError as error:
+        raise UsageError(f"{error} Here an executor is NAME[+MODE][@SHARE], as in inductor@0.1") from None
+    if has_share and not (re.fullmatch(r"\d*\.?\d+", share) and 0 < float(share) <= 1):
         raise UsageError(f"a share is a number above 0 and at most 1, not {share!r}")
-    target = Target(found["base"], found["mode"], float(share or 1))
-    _executor(target)  # an unavailable one is refused now, and not by a worker
-    return target
+    _executor(name)  # an unavailable one is refused now, and not by a worker
+    return Target(parts, float(share or 1))
 
 
 def default_targets() -> list[Target]:
-    names = [name for name in registry.default_names() if not registry.unavailable_reason(name)]
-    names = [name for name in names if not as_executor(name).is_reference]
-    targets = [Target(name, share=_DEFAULT_SHARES.get(name, 1.0)) for name in names]
-    return targets + [Target("nvfuser_direct", "explicit")] * ("nvfuser_direct" in names)
+    names = [*map(ExecutorName, registry.default_names()), ExecutorName("nvfuser_direct", explicit=True)]
+    available = [name for name in names if not registry.unavailable_reason(name.base)]
+    targets = (Target(name, _DEFAULT_SHARES.get(name.base, 1.0)) for name in available)
+    return [target for target in targets if not target.executor.is_reference]
 
 
 @cache
-def _executor(target: Target) -> Executor:
-    return as_executor(target.name)
+def _executor(name: str) -> Executor:
+    executor = as_executor(name)
+    return replace(executor, streams=PINNED_STREAMS) if executor.pinned == "philox" else executor

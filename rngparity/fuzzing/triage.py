@@ -1,55 +1,69 @@
 """From symptoms to distinct faults: group, shrink, and write a script that is seen to fail."""
 
+import json
+import platform
 from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 
-from rngparity.fuzzing import crashes, shrinking
-from rngparity.fuzzing.cases import Case, Kind, Symptom
-from rngparity.fuzzing.faults import VAGUE_CAUSES, Fault
-from rngparity.fuzzing.jobs import CheckValues, RunScript, Screen
-from rngparity.fuzzing.journal import Journal
-from rngparity.fuzzing.pool import Death, Task
-from rngparity.fuzzing.results import Results
-from rngparity.fuzzing.screening import Screening
-from rngparity.fuzzing.scripts import scripts, through_check
+from rngparity.core.errors import UsageError
+from rngparity.core.verdicts import Cause
+from rngparity.fuzzing import shrinking
+from rngparity.fuzzing.examining import VAGUE_CAUSES, Examination
+from rngparity.fuzzing.jobs import CheckValues, Examine, RunScript, ScriptFailure
+from rngparity.fuzzing.pool import JobFailure, Task, is_simulated
+from rngparity.fuzzing.results import Fault, Results, versions
+from rngparity.fuzzing.scripts import scripts, through_check, with_heading
+from rngparity.fuzzing.symptoms import Culprit, FaultKey, FuzzCase, Symptom, Wrong, crash, signature
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program
+from rngparity.simulator import DEVICE_NAME
 
 MOST_TRIALS = 80
 MOST_DEATHS = 12
 """Of workers, while one fault is shrunk. Each costs a new process, and a hang the whole timeout too."""
 
-BY_CHECK = "by the values property"
+
+def examined(job: Examine) -> Task[Examination]:
+    result: Examination | JobFailure = yield job
+    return Examination([_as_crash(result, job.variants[0])]) if isinstance(result, JobFailure) else result
 
 
-def screened(job: Screen) -> Task[Screening]:
-    result = yield job
-    if isinstance(result, Death):
-        return Screening([crashes.crash(result.variant or job.variants[0], result.message)])
-    screening: Screening = result
-    return screening
-
-
-def checked(target: Target, program: Program, seed: int) -> Task[list[Symptom]]:
+def checked(target: Target, program: Program, seed: int) -> Task[list[Symptom] | None]:
+    """The symptoms that the `values` property finds in every grad mode. None if it reaches no verdict."""
     outcome = yield CheckValues(target, program, seed)
-    findings = () if isinstance(outcome, Death) else outcome.findings
-    if program.is_differentiable and any(each.cause == "redrawn" for each in findings):
-        # The screen would have named this fault, had the program required grad.
+    if isinstance(outcome, JobFailure):
+        return None if outcome.is_fatal else [_as_crash(outcome, program)]
+    if outcome is None:
+        return None
+    if program.is_differentiable and any(each.cause is Cause.REDRAWN for each in outcome.findings):
+        # The screen would have seen this fault, had the program required grad.
         trained = program.requiring_grad(range(len(program.inputs)))
-        if symptoms := (yield from screened(Screen(target, [trained], 1, seed))).symptoms:
+        if symptoms := (yield from examined(Examine(target, [trained], 1, seed))).symptoms:
             return symptoms
     return [
-        Symptom(Kind("values", each.cause, BY_CHECK), Case((program,)), each.message) for each in findings
+        Symptom(FaultKey("values", each.cause, Wrong.UNSCREENED), FuzzCase((program,)), each.message)
+        for each in outcome.findings
     ]
 
 
+def _as_crash(failure: JobFailure, program: Program) -> Symptom:
+    culprit = Culprit.EXECUTOR if failure.is_fatal else Culprit.FUZZER
+    return crash(failure.variant or program, failure.message, culprit, is_fatal=failure.is_fatal)
+
+
 class Triage:
-    """Attributes:
-    has_time: Once it says no, a fault is written up as far as it has been shrunk.
+    """Keeps a campaign's faults, and its directory. Files are replaced whole, so an interrupt spoils none.
+
+    Attributes:
+        has_time: Once it says no, a fault is written up as far as it has been shrunk.
     """
 
-    def __init__(self, results: Results, journal: Journal, has_time: Callable[[], bool]) -> None:
-        self._results, self._journal, self.has_time = results, journal, has_time
+    def __init__(self, results: Results, directory: Path, has_time: Callable[[], bool]) -> None:
+        self._results, self._directory, self.has_time = results, directory, has_time
+
+    def write_summary(self) -> None:
+        self._replace("summary.json", json.dumps(self._results.to_dict(), indent=2) + "\n")
 
     def note(self, target: Target, symptom: Symptom, number: int, seed: int) -> Task[None] | None:
         """Count a duplicate, or write a new fault down at once. Returns the work that is left, if any."""
@@ -64,7 +78,7 @@ class Triage:
         alike[0].programs += 1
         return self._look_behind(fault, alike) if symptom.kind.cause in VAGUE_CAUSES else None
 
-    def _alike(self, target: Target, kind: Kind) -> list[Fault]:
+    def _alike(self, target: Target, kind: FaultKey) -> list[Fault]:
         return [f for f in self._results.faults if f.target == target and f.symptom.kind == kind]
 
     def _open(self, fault: Fault) -> None:
@@ -72,18 +86,22 @@ class Triage:
         self._write(fault)
 
     def _write(self, fault: Fault, script: str | None = None) -> None:
-        self._journal.write_script(fault, script or self._scripts(fault)[0])
-        self._journal.write_summary(self._results)
+        script = script or _scripts(fault)[0]
+        self._replace(f"{fault.name}.py", with_heading(script, "\n".join(_heading(fault))))
+        self.write_summary()
 
-    def _scripts(self, fault: Fault) -> list[str]:
-        plain = (
-            [] if fault.symptom.kind.detail == BY_CHECK else scripts(fault.target, fault.symptom, fault.seed)
-        )
-        return list(plain) or [through_check(fault.target, fault.symptom, fault.seed)]
+    def _replace(self, name: str, text: str) -> None:
+        draft = self._directory / f".{name}.part"
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(self._directory / name)
+        except OSError as error:
+            raise UsageError(f"cannot write to {self._directory}: {error.strerror}") from error
 
     def _look_behind(self, fault: Fault, suspects: list[Fault]) -> Task[None]:
-        """If the program still fails without what the earlier faults need, it holds another."""
-        case: Case | None = fault.symptom.case
+        """Look for another fault: one that remains when what the earlier faults need is taken out."""
+        case: FuzzCase | None = fault.symptom.case
         for suspect in suspects:
             needed = shrinking.features(suspect.symptom.case)
             if case and needed <= shrinking.features(case):
@@ -94,7 +112,7 @@ class Triage:
             yield from self._work_up(fault)
 
     def _work_up(self, fault: Fault) -> Task[None]:
-        if crashes.culprit(fault.symptom) == "executor":
+        if fault.symptom.culprit is Culprit.EXECUTOR:
             yield from self._shrink(fault)
         kind, shape = fault.symptom.kind, shrinking.features(fault.symptom.case)
         for other in self._alike(fault.target, kind):
@@ -105,28 +123,23 @@ class Triage:
             ):
                 other.programs += fault.programs
                 self._results.faults.remove(fault)
-                self._journal.remove_script(fault)
+                (self._directory / f"{fault.name}.py").unlink(missing_ok=True)
                 return
-        if kind.property == "values" and kind.detail != BY_CHECK and self.has_time():
-            outcome = yield CheckValues(fault.target, fault.symptom.case.first, fault.seed)
-            fault.values = "error" if isinstance(outcome, Death) else outcome.status
-        for script in self._scripts(fault):
-            raised = yield RunScript(fault.target, script)
-            fault.script_fails = _is_expected(raised.message if isinstance(raised, Death) else raised, kind)
+        for script in _scripts(fault):
+            fault.script_fails = _is_expected((yield RunScript(fault.target, script)), kind)
             if fault.script_fails:
                 break
         self._write(fault, script)
 
     def _shrink(self, fault: Fault) -> Task[None]:
-        tried: set[Case] = set()
-        is_fatal = fault.symptom.message.startswith(("timed out", "the worker process"))
-        start = 0
+        tried: set[FuzzCase] = set()
+        start, most = 0, MOST_DEATHS if fault.symptom.is_fatal else MOST_TRIALS
         while True:
             precedents = [(0, case) for case in self._precedents(fault)]
             for number, case in chain(precedents, shrinking.simpler(fault.symptom, start)):
                 if case in tried:
                     continue
-                if len(tried) >= (MOST_DEATHS if is_fatal else MOST_TRIALS) or not self.has_time():
+                if len(tried) >= most or not self.has_time():
                     return
                 tried.add(case)
                 if symptom := (yield from self._symptom_of(fault, case)):
@@ -137,8 +150,8 @@ class Triage:
                 fault.is_shrunk = True
                 return
 
-    def _precedents(self, fault: Fault) -> list[Case]:
-        """Executors share faults, so what another's was shrunk to is worth a first try."""
+    def _precedents(self, fault: Fault) -> list[FuzzCase]:
+        """The shrunk cases of other executors' like faults, which are worth a first try."""
         kind, case = fault.symptom.kind, fault.symptom.case
         shrunk = (
             other.symptom
@@ -153,22 +166,46 @@ class Triage:
             and shrinking.features(symptom.case) <= shrinking.features(case)
         ]
 
-    def _symptom_of(self, fault: Fault, case: Case) -> Task[Symptom | None]:
+    def _symptom_of(self, fault: Fault, case: FuzzCase) -> Task[Symptom | None]:
         kind = fault.symptom.kind
-        if kind.detail == BY_CHECK:
-            symptoms = yield from checked(fault.target, case.first, fault.seed)
+        if kind.detail is Wrong.UNSCREENED:
+            symptoms = (yield from checked(fault.target, case.first, fault.seed)) or []
         else:
-            job = Screen(fault.target, case.programs, len(case.programs), fault.seed)
-            symptoms = (yield from screened(job)).symptoms
+            job = Examine(fault.target, case.programs, len(case.programs), fault.seed)
+            symptoms = (yield from examined(job)).symptoms
         alike = [symptom for symptom in symptoms if symptom.kind == kind]
         return min(alike, key=lambda symptom: shrinking.size(symptom.case), default=None)
 
 
-def _is_expected(raised: str | None, kind: Kind) -> bool:
-    """A script that fails for another reason shows nothing."""
-    if raised is None:
-        return False
-    if kind.cause == crashes.CRASHED:
-        return crashes.signature(raised) == kind.detail
-    is_its_own = " (in " not in raised or raised.endswith(("(in assert_close)", "(in assert_parity)"))
-    return is_its_own and raised.startswith(("AssertionError", "ParityError"))
+def _scripts(fault: Fault) -> list[str]:
+    arguments = fault.target, fault.symptom, fault.seed
+    plain = list(scripts(*arguments))
+    # `values` also tries other inputs than the plain scripts have, and compares more finely.
+    return plain if plain and fault.values is None else [*plain, through_check(*arguments)]
+
+
+def _is_expected(raised: ScriptFailure | JobFailure | None, kind: FaultKey) -> bool:
+    """Whether a script failed because of its fault. One that fails for another reason shows nothing."""
+    if raised is not None and kind.cause is Cause.CRASHED:
+        return signature(raised.message) == kind.detail
+    return isinstance(raised, ScriptFailure) and raised.is_own_check
+
+
+def _heading(fault: Fault) -> list[str]:
+    installed = [f"{name} {version}" for name, version in versions().items()]
+    lines = [
+        fault.title,
+        "",
+        fault.symptom.message,
+        "",
+        ", ".join([*installed, f"Python {platform.python_version()}"]),
+    ]
+    if is_simulated(fault.target):
+        lines.append(f"Seen on a {DEVICE_NAME}, not on a GPU. Without one: rngparity simulate THIS_FILE")
+    if known := fault.known_as:
+        lines.append(f"Known as {known.name}: {known.report}" if known.report else f"Known as {known.name}")
+    if fault.script_fails is None:
+        lines.append("This script has not been run.")
+    elif not fault.script_fails:
+        lines.append("This script did NOT fail when it was run, although the fuzzer's own run of it did.")
+    return lines

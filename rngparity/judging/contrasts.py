@@ -75,14 +75,16 @@ def _comparable(trial: Trial, first: LabelledVariant, second: LabelledVariant, c
 
 
 def judge(trial: Trial, result: PropertyResult, found: Contrast, headline: str) -> None:
-    """Enter a contrast in the result, with its explanation if it is a finding."""
+    """Enter a contrast in the result, with its causes if it is a finding."""
     if found.differs:
         key = (explain, found.first, found.second, found.seed, found.call)
-        explanation = trial.memo(key, lambda: explain(trial, *key[1:]))
         details = list(found.comparison.details)
         if found.call:
             details.append(f"with the inputs of call {found.call}")
-        result.fails(headline, explanation, details, found.seed, found.segments(trial))
+        explanations = trial.memo(key, lambda: explain(trial, *key[1:]))
+        for explanation in explanations:
+            fault = explanation if len(explanations) > 1 else None
+            result.fails(headline, explanation, details, found.seed, found.segments(trial), key=fault)
     elif found.comparison.verdict is Verdict.UNDECIDED:
         result.doubts(
             f"{found.second.label}: {found.comparison.details[0]}; "

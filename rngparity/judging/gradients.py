@@ -28,8 +28,8 @@ PLAIN = Conditions(Grad.ON, backward=nullcontext)
 
 
 @contextmanager
-def _after_other_draws() -> Iterator[None]:
-    """As when other code draws between forward and backward."""
+def after_other_draws() -> Iterator[None]:
+    """A block before which every generator has moved, as when other code draws after forward."""
     for generator in (torch.default_generator, *default_generators()):
         torch.rand(7, device=generator.device)
     random.random(), np.random.random()
@@ -55,9 +55,7 @@ def _look_for_gradient(reference: Reference) -> NoGradient | None:
         return NoGradient(f"eager cannot run the backward pass: {error}")
     if not gradients:
         return NoGradient("no output requires grad", is_certain=True)
-    disturbed = reference.run_under(
-        reference.seed, Conditions(Grad.ON, backward=_after_other_draws)
-    ).gradients
+    disturbed = reference.run_under(reference.seed, Conditions(Grad.ON, backward=after_other_draws)).gradients
     comparator = stream_comparator(reference, Grad.ON, gradients=True)
     if (
         comparator.compare(gradients, disturbed, reference.seed, gradients, quick=True).verdict
@@ -70,7 +68,7 @@ def _look_for_gradient(reference: Reference) -> NoGradient | None:
 def ignores_generators(trial: Trial, result: PropertyResult, seed: int) -> bool:
     """Whether the gradient is the same after other draws between the passes. If not, that is entered."""
     plain = trial.run_again(WITH_GRAD, seed, PLAIN)
-    disturbed = trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=_after_other_draws))
+    disturbed = trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=after_other_draws))
     comparator = stream_comparator(trial.reference, Grad.ON, gradients=True)
     comparison = comparator.compare(plain.gradients, disturbed.gradients, seed, plain.gradients)
     if comparison.verdict is not Verdict.DIFFERENT:

@@ -25,13 +25,23 @@ def evaluate(
     return [values[output] for output in program.outputs]
 
 
+def laid_out(program: Program, draw: int, numbers: Tensor) -> Tensor:
+    """The numbers as a stream for `evaluate`, in float64."""
+    result = program.types[draw]
+    return torch.empty_strided(result.shape, result.strides, dtype=torch.float64).copy_(numbers)
+
+
+def error(expected: Tensor, observed: Tensor) -> float:
+    """The root mean square error, as a share of the expected values' or of 1. It is 10 at most, NaN too."""
+    a, b = expected.double().numpy().ravel(), observed.double().numpy().ravel()
+    difference = a - b
+    share = float(difference @ difference / max(a.size, a @ a)) ** 0.5
+    return share if share < 10 else 10.0
+
+
 def eager_stream(step: Step, ones: Tensor) -> Tensor:
     """What the draw gets from the default generator of the device, as it is now."""
-    return shown_stream(step, function_of(step.expression("a"))(ones))
-
-
-def shown_stream(step: Step, result: Tensor) -> Tensor:
-    """A dropout of zero does not show its mask, which there counts as zero."""
+    result = function_of(step.expression("a"))(ones)
     return result.ne(0).to(result.dtype) if step.definition.role == "mask" else result
 
 

@@ -73,7 +73,11 @@ def _report(
     draws = hypothesis.recording(hypothesis.trial.reference.seed).draws
     headline = f"two draws are not independent ({hypothesis.variant})"
     first = ReceivedStream.numbered(str(hypothesis.variant), a)
-    second = first if cause is Cause.MERGED else ReceivedStream.numbered(first.side, b, f", related to {a}")
+    second = (
+        first
+        if cause is Cause.MERGED
+        else ReceivedStream.numbered(str(hypothesis.variant), b, f", related to {a}")
+    )
     fates = ((first,), (second,))
     result.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
 

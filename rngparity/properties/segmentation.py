@@ -28,9 +28,8 @@ def check(trial: Trial, result: PropertyResult) -> None:
 
 
 def _is_recut(trial: Trial, found: Contrast) -> bool:
-    return is_recut(
-        *(side.run(trial, found.seed).evidence.cuts or () for side in (found.first, found.second))
-    )
+    first, second = (each.run(trial, found.seed).evidence.cuts for each in (found.first, found.second))
+    return is_recut(first or (), second or ())
 
 
 PROPERTY = Property("segmentation", check, Topic.STREAMS, needs=(needs_draws, needs_segments))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from rngparity.core.blame import Raised, under_test
 from rngparity.core.draws import Site
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Cuts, Evidence
-from rngparity.core.trees import outputs_of
+from rngparity.core.trees import output_paths, outputs_of
 from rngparity.core.wording import describe
 from rngparity.running.isolation import Isolation
 from rngparity.running.reference import Memo, Reference
@@ -30,10 +31,10 @@ MAX_COMPILES = 40
 
 
 class Crash(Exception):
-    """The executor raised `error` while it compiled or ran a variant."""
+    """The executor raised `original`, which `error` describes, while it compiled or ran a variant."""
 
     def __init__(self, variant: Variant, error: BaseException) -> None:
-        self.error = describe(error)
+        self.original, self.error = error, describe(error)
         super().__init__(f"{variant}: {self.error}")
 
 
@@ -51,16 +52,23 @@ class CompiledVariant:
     def __init__(
         self, reference: Reference, executor: Executor, variant: Variant, front_end: FrontEnd
     ) -> None:
-        self.watching = False
+        self.variant, self.watching = variant, False
         self._executor, self._isolation = executor, Isolation(reference.functions)
         recording = partial(reference.recording, variant.grad)
-        request = Request(reference.subject.fn, reference.paths, variant.outputs, variant.exposure, recording)
+        fn, paths = reference.subject.fn, reference.paths
+        if variant.program is not None and variant.outputs is not None:
+            fn = replace(variant.program).fn  # a function of its own, on whose code Dynamo keeps its cache
+            paths = dict(zip(variant.outputs, output_paths(variant.program.outputs).values(), strict=True))
+        request = Request(fn, paths, variant.outputs, variant.exposure, recording)
         with self._isolation.active():
             self.compiled = front_end.compile(executor.compile, request)
         self._exposure_of_graphs = variant.exposure if self.compiled.uses_dynamo else None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
         compiled, executor = self.compiled, self._executor
+        if self.variant.program is not None:
+            inputs = zip(args, self.variant.program.inputs, strict=True)
+            args = tuple(arg if declared.requires_grad else arg.detach() for arg, declared in inputs)
         with ExitStack() as stack:
             stack.enter_context(self._isolation.active())
             seen = stack.enter_context(observing(self._exposure_of_graphs))
@@ -90,6 +98,7 @@ class Trial:
     Attributes:
         modes: The grad modes in which both eager and the executor can run the program.
         baseline: The program as written, with which other variants are compared.
+        every_cause: A difference gets a finding for each of its causes, and not only for the first.
         uncompiled: The variants that have run as plain eager code since this was last cleared.
         compiles: Every variant compiled so far, those of the probes that share this trial's budget too.
     """
@@ -100,9 +109,10 @@ class Trial:
         executor: Executor,
         *,
         require_eager: bool = False,
+        every_cause: bool = False,
         on_compile: Callable[[Variant], None] = lambda _: None,
     ) -> None:
-        self.reference, self.executor = reference, executor
+        self.reference, self.executor, self.every_cause = reference, executor, every_cause
         self.held_to_eager = require_eager or executor.matches_eager
         self.modes = [grad for grad in reference.modes if executor.has_autograd or grad is reference.base]
         self.baseline = Variant(reference.base)
@@ -120,8 +130,13 @@ class Trial:
         probe.compiles = self.compiles
         return probe
 
+    def adopt(self, variant: Variant, other: "Trial") -> None:
+        """Spare the compile of a variant whose rewritten program is the one that `other` has run."""
+        self._compiled[variant] = adopted = copy(other._compiled[other.baseline])
+        adopted.variant, adopted.compiled = variant, replace(adopted.compiled, outputs=variant.outputs)
+
     def run(self, variant: Variant, seed: int, call: int = 0) -> Run:
-        """The first run of a variant is its compiling call."""
+        """One call after one seeding. The first run of a variant is its compiling call."""
         return self.in_a_row(variant, seed, 1, call)[0]
 
     def in_a_row(self, variant: Variant, seed: int, count: int, call: int = 0) -> list[Run]:
@@ -144,6 +159,11 @@ class Trial:
             run = self._observe(variant, conditions)
         self._note_coverage(variant, run)
         return run
+
+    def run_each(self, variant: Variant, seed: int, *calls: Conditions) -> list[Run]:
+        """Successive calls after one seeding, each under its own conditions. None is cached."""
+        with self.reference.subject.starting(seed):
+            return [self._observe(variant, conditions) for conditions in calls]
 
     def watched(self, variant: Variant) -> Run:
         """A run whose observed draws include those that no graph holds."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from rngparity.core.draws import Exposure
+from rngparity.programs import Program
 
 
 class Grad(Enum):
@@ -19,12 +20,15 @@ class Variant:
     Attributes:
         outputs: The outputs to return, in order; None leaves the program's result as it is.
         recompiled: The same program, compiled a second time.
+        program: For a generated program, the rewriting of it to compile. It has the same steps, with its own
+            forced cuts and inputs that require grad, and `outputs` names what it returns.
     """
 
     grad: Grad
     outputs: tuple[str, ...] | None = None
     exposure: Exposure | None = None
     recompiled: bool = False
+    program: Program | None = None
 
     def __str__(self) -> str:
         return ", ".join([self.grad.value, *self.changes()])

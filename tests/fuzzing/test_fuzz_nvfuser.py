@@ -4,13 +4,12 @@ import ast
 
 import pytest
 
-from rngparity.fuzzing.cases import Kind
-from rngparity.fuzzing.faults import Fault
-from rngparity.fuzzing.jobs import RunScript, Screen
+from rngparity.fuzzing.examining import NOT_INTACT
+from rngparity.fuzzing.jobs import Examine, RunScript
 from rngparity.fuzzing.pool import Pool
-from rngparity.fuzzing.results import Coverage, Results
-from rngparity.fuzzing.screening import NOT_INTACT
+from rngparity.fuzzing.results import Fault, Results, TargetCoverage
 from rngparity.fuzzing.scripts import scripts
+from rngparity.fuzzing.symptoms import FaultKey
 from rngparity.fuzzing.targets import parse
 from rngparity.programs import Program, Step
 
@@ -50,9 +49,9 @@ def run():
 
 def test_implicit_streams_follow_the_segments_which_is_a_known_fault(run):
     target = parse("nvfuser_direct")
-    screening = run(Screen(target, [SUMS, REVERSED], 2, SEED))
+    screening = run(Examine(target, [SUMS, REVERSED], 2, SEED))
     (symptom,) = screening.symptoms
-    assert symptom.kind == Kind("segmentation", "reordered", "output order")
+    assert symptom.kind == FaultKey("segmentation", "reordered", "output order")
     rows = [row.split("   ") for row in symptom.message.splitlines()[2:]]
     cells = {row[0]: [cell.strip() for cell in row[1:] if cell.strip()] for row in rows}
     assert sorted(cells["segment 1"]) == ["reduction(inner, 1 draw): v1", "reduction(outer, 1 draw): v2"]
@@ -67,23 +66,26 @@ def test_implicit_streams_follow_the_segments_which_is_a_known_fault(run):
         if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     assert imports == ["import torch", "from nvfuser_direct import DataType, FusionDefinition"]
-    assert run(RunScript(target, script)).startswith("AssertionError")
+    assert run(RunScript(target, script)).message.startswith("AssertionError")
     (explicit,) = scripts(parse("nvfuser_direct+explicit"), symptom, SEED)
     assert run(RunScript(target, explicit)) is None
 
 
-@pytest.mark.parametrize("mode", ["explicit", "pin_philox"])
+@pytest.mark.parametrize("mode", ["explicit", "pin_philox", "explicit+pin_philox"])
 def test_numbered_streams_survive_the_same_cut(run, mode):
-    screening = run(Screen(parse(f"nvfuser_direct+{mode}"), [SUMS, REVERSED], 2, SEED))
+    screening = run(Examine(parse(f"nvfuser_direct+{mode}"), [SUMS, REVERSED], 2, SEED))
     assert (screening.symptoms, screening.recut, screening.decoded) == ([], ["output order"], 4)
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [("offset_used_twice", Kind("independence", "merged", "uniform")), ("offset_from_nowhere", NOT_INTACT)],
+    [
+        ("offset_used_twice", FaultKey("independence", "merged", "uniform")),
+        ("offset_from_nowhere", NOT_INTACT),
+    ],
 )
 def test_a_stream_that_is_used_twice_or_is_not_intact_is_a_new_fault(run, name, kind):
-    (symptom,) = run(Screen(parse(f"planted_executors:{name}"), [SUMS], 1, SEED)).symptoms
+    (symptom,) = run(Examine(parse(f"planted_executors:{name}"), [SUMS], 1, SEED)).symptoms
     assert symptom.kind == kind
     assert Fault(parse("nvfuser_direct"), symptom, 0, SEED).standing == "new"
 
@@ -91,16 +93,16 @@ def test_a_stream_that_is_used_twice_or_is_not_intact_is_a_new_fault(run, name, 
 def test_spare_variants_are_tried_until_a_cut_moves_and_a_run_with_none_shows_nothing(run):
     target, flat = parse("nvfuser_direct+explicit"), SUMS.returning([3, 4])
     variants = [flat, flat.returning([4, 3]), SUMS.returning([3, 5, 6]), SUMS]
-    coverage = Coverage("GPU", has_segments=True)
+    coverage = TargetCoverage("GPU", has_segments=True)
     results = Results(SEED, {target.name: coverage})
-    coverage.add(run(Screen(target, variants, 2, SEED)), 2)
+    coverage.add(run(Examine(target, variants, 2, SEED)), 2)
     assert not results.ok and "THIS SHOWED NOTHING: no variant changed a cut" in str(results)
-    coverage.add(run(Screen(target, variants, 2, SEED, until_recut=True)), 2)
+    coverage.add(run(Examine(target, variants, 2, SEED, until_recut=True)), 2)
     assert results.ok and (coverage.recut, coverage.variants) == (1, 5)
 
 
 def test_padded_noise_is_intact_when_pinned_though_not_with_explicit_offsets_alone(run):
     program = Program([(9, 13)], [Step("uniform", (0,)), Step("pad", (1,))], [2])
-    assert run(Screen(parse("nvfuser_direct+pin_philox"), [program], 1, SEED)).symptoms == []
-    (symptom,) = run(Screen(parse("nvfuser_direct+explicit"), [program], 1, SEED)).symptoms
+    assert run(Examine(parse("nvfuser_direct+pin_philox"), [program], 1, SEED)).symptoms == []
+    (symptom,) = run(Examine(parse("nvfuser_direct+explicit"), [program], 1, SEED)).symptoms
     assert symptom.kind.cause == "unknown"

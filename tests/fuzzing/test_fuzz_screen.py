@@ -1,23 +1,17 @@
-"""The screen names each planted fault, and the script for it fails only while the fault is there."""
+"""The fuzzer names each planted fault, and the script for it fails only while the fault is there."""
 
 import pytest
 import torch
 
 from rngparity.backends.registry import BUILT_IN
 from rngparity.core.evidence import Segment, is_recut
-from rngparity.fuzzing import crashes
-from rngparity.fuzzing.cases import Kind
-from rngparity.fuzzing.decoding import decode, numbers_of
+from rngparity.fuzzing.examining import examine
 from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
 from rngparity.fuzzing.jobs import RunScript
-from rngparity.fuzzing.reference import Reference
-from rngparity.fuzzing.screening import screen
-from rngparity.fuzzing.scripts import RECIPES, scripts, with_heading
-from rngparity.fuzzing.sources import PhiloxOffset
+from rngparity.fuzzing.scripts import scripts, with_heading
+from rngparity.fuzzing.symptoms import FaultKey, signature
 from rngparity.fuzzing.targets import parse
 from rngparity.programs import Input, Program, Step
-from rngparity.programs.evaluation import evaluate
-from rngparity.strategies import programs
 
 SEED = 7
 PROGRAM = Program(
@@ -47,34 +41,35 @@ def planted(name):
 
 
 def raised_by(target, script):
-    return RunScript(target, script).run(lambda *_: None)
+    failure = RunScript(target, script).run(lambda *_: None)
+    return failure and failure.message
 
 
 @pytest.mark.parametrize(
     ("name", "variants", "kinds"),
     [
-        ("dropping", [PROGRAM, FEWER], [Kind("outputs", "dropped")]),
-        ("dropping_unlike_eager", [FEWER], [Kind("eager", "dropped")]),
-        ("merging", [PROGRAM], [Kind("independence", "merged", "uniform")]),
-        ("reordering", [PROGRAM, TRAINED], [Kind("requires_grad", "reordered")]),
-        ("row_major", [PROGRAM], [Kind("eager", "layout", "uniform")] * 2),
-        ("own_masks", [PROGRAM], [Kind("eager", "algorithm", "dropout")]),
-        ("redrawing", [TRAINED], [Kind("backward", "redrawn")]),
-        ("miscompiling", [PROGRAM], [Kind("values", "miscompiled", "outputs")]),
-        ("wrong_gradient", [TRAINED], [Kind("values", "miscompiled", "gradients")]),
-        ("widening", [PROGRAM], [Kind("values", "miscompiled", "types")]),
-        ("frozen", [PROGRAM], [Kind("fresh", "frozen")]),
-        ("unseeded", [PROGRAM.returning([1])], [Kind("replay", "unknown")]),
+        ("dropping", [PROGRAM, FEWER], [FaultKey("outputs", "dropped")]),
+        ("dropping_unlike_eager", [FEWER], [FaultKey("eager", "dropped")]),
+        ("merging", [PROGRAM], [FaultKey("independence", "merged", "uniform")]),
+        ("reordering", [PROGRAM, TRAINED], [FaultKey("requires_grad", "reordered")]),
+        ("row_major", [PROGRAM], [FaultKey("eager", "layout", "uniform")] * 2),
+        ("own_masks", [PROGRAM], [FaultKey("eager", "algorithm", "dropout")]),
+        ("redrawing", [TRAINED], [FaultKey("backward", "redrawn")]),
+        ("miscompiling", [PROGRAM], [FaultKey("values", "miscompiled", "outputs")]),
+        ("wrong_gradient", [TRAINED], [FaultKey("values", "miscompiled", "gradients")]),
+        ("widening", [PROGRAM], [FaultKey("values", "miscompiled", "types")]),
+        ("frozen", [PROGRAM], [FaultKey("fresh", "frozen")]),
+        ("unseeded", [PROGRAM.returning([1])], [FaultKey("replay", "unknown")]),
         (
             "refusing",
             [PROGRAM],
-            [Kind("any", "crashed", "NotImplementedError: no tanh of # raise SystemExit")],
+            [FaultKey("any", "crashed", "NotImplementedError: no tanh of # raise SystemExit")],
         ),
     ],
 )
 def test_a_planted_fault_is_named_and_its_script_fails_because_of_it(name, variants, kinds):
     target = planted(name)
-    symptoms = screen(target, variants, len(variants), SEED).symptoms
+    symptoms = examine(target, variants, len(variants), SEED).symptoms
     assert [
         symptom.kind._replace(detail=symptom.kind.detail.partition(" (in ")[0]) for symptom in symptoms
     ] == kinds
@@ -87,7 +82,7 @@ def test_a_planted_fault_is_named_and_its_script_fails_because_of_it(name, varia
 
 def test_a_merge_is_shown_without_returning_the_draws_too():
     target = planted("merging")
-    (symptom,) = screen(target, [PROGRAM], 1, SEED).symptoms
+    (symptom,) = examine(target, [PROGRAM], 1, SEED).symptoms
     script = list(scripts(target, symptom, SEED))[-1]
     assert "s1 and s2, made of the same random numbers" in raised_by(target, script)
     assert raised_by(target, script.replace(".merging.", ".honest.")) is None
@@ -95,46 +90,26 @@ def test_a_merge_is_shown_without_returning_the_draws_too():
 
 def test_a_trailing_draw_that_is_dropped_shows_in_the_generator():
     target, program = planted("dropping_unlike_eager"), Program(PROGRAM.inputs, PROGRAM.steps[:2], [1])
-    (symptom,) = screen(target, [program], 1, SEED).symptoms
-    assert symptom.kind == Kind("eager", "dropped")
+    (symptom,) = examine(target, [program], 1, SEED).symptoms
+    assert symptom.kind == FaultKey("eager", "dropped")
     assert [bool(raised_by(target, script)) for script in scripts(target, symptom, SEED)] == [False, True]
 
 
 def test_numbers_of_an_executors_own_are_no_fault():
-    screening = screen(planted("own_numbers"), [PROGRAM, TRAINED], 2, SEED)
+    screening = examine(planted("own_numbers"), [PROGRAM, TRAINED], 2, SEED)
     assert screening.symptoms == [] and screening.contrasts == ["requires_grad"]
 
 
 def test_code_that_was_not_compiled_gives_no_verdict():
-    assert not screen(planted("uncompiled"), [PROGRAM, FEWER], 1, SEED).has_verdict(1)
+    assert not examine(planted("uncompiled"), [PROGRAM, FEWER], 1, SEED).has_verdict(1)
 
 
 def test_honest_runs_of_generated_programs_raise_no_alarm():
     source = ProgramSource(mixed_sizes(), 0, steer_to_cuts=False)
     for number in range(60):
         program = source.program(number)
-        screening = screen(planted("honest"), [program], 1, number)
+        screening = examine(planted("honest"), [program], 1, number)
         assert (screening.symptoms, screening.decoded) == ([], len(program.live_draws)), program
-
-
-def test_any_order_of_offsets_is_decoded():
-    source = ProgramSource(programs(), 1, steer_to_cuts=False)
-    for number in range(20):
-        program = source.program(number)
-        order = torch.randperm(
-            len(program.live_draws), generator=torch.Generator().manual_seed(number)
-        ).tolist()
-        offsets = [PhiloxOffset(offset, SEED) for offset in range(len(order))]
-        streams = {
-            draw: next(offsets[offset].streams(program.numbered_steps[draw], program.types[draw]))
-            for draw, offset in zip(program.live_draws, order, strict=True)
-        }
-        outputs = evaluate(
-            program, [arg.detach().double() for arg in program.args], numbers_of(streams), rounding=False
-        )
-        assert decode(program, Reference(program), outputs, offsets) is not None, program
-    foreign = [PhiloxOffset(offset, SEED + 1) for offset in range(len(order))]
-    assert decode(program, Reference(program), outputs, foreign) is None
 
 
 @pytest.mark.needs("inductor")
@@ -142,12 +117,16 @@ def test_any_order_of_offsets_is_decoded():
 def test_inductors_own_numbers_are_decoded():
     draws = [Step("normal", (0,)), Step("bernoulli", (0,), 0.25)]
     program = Program(PROGRAM.inputs, [*PROGRAM.steps, *draws], [4, 7, 8, 9])
-    screening = screen(parse("inductor"), [program], 1, SEED)
+    screening = examine(parse("inductor"), [program], 1, SEED)
     assert (screening.symptoms, screening.decoded) == ([], 5)
 
 
 def test_every_built_in_executor_has_a_script():
-    assert {*RECIPES, "nvfuser_direct"} == set(BUILT_IN)
+    unspelled = {name for name, row in BUILT_IN.items() if row.make(name).spelling is None}
+    assert unspelled == {"nvfuser_direct", "export"}  # one is a fusion's own source, the other is run below
+    (symptom,) = examine(planted("frozen"), [PROGRAM], 1, SEED).symptoms
+    script = next(scripts(parse("export"), symptom, SEED))
+    assert "rngparity.executor('export')" in script and raised_by(parse("export"), script) is None
 
 
 @pytest.mark.parametrize(
@@ -160,7 +139,7 @@ def test_every_built_in_executor_has_a_script():
     ],
 )
 def test_crashes_are_grouped_by_what_is_not_particular_to_a_program(first, second, are_alike):
-    assert (crashes.signature(first) == crashes.signature(second)) == are_alike
+    assert (signature(first) == signature(second)) == are_alike
 
 
 INNER, OUTER = (Segment("reduction", 1, reductions=(kind,)) for kind in ("inner", "outer"))

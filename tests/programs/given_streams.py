@@ -1,8 +1,9 @@
 """Example programs, and what they give on nvFuser's Philox streams."""
 
-from rngparity.fuzzing.generating import ProgramSource
 from rngparity.fuzzing.reference import Reference
 from rngparity.fuzzing.sources import PhiloxOffset
+
+from rngparity.fuzzing.generating import ProgramSource
 from rngparity.programs.evaluation import evaluate
 
 
