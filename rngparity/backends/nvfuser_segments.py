@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rngparity.compat.patches import patched
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Segment
 
@@ -28,19 +29,15 @@ def recording_segments() -> Iterator[list[tuple[Segment, ...]]]:
     from nvfuser_direct import FusionDefinition
 
     recorded: list[tuple[Segment, ...]] = []
-    execute = FusionDefinition.execute
 
-    def execute_and_record(definition: Any, inputs: Iterable[Any], **options: Any) -> Any:
+    def execute_and_record(execute: Any, definition: Any, inputs: Iterable[Any], **options: Any) -> Any:
         inputs = list(inputs)
         outputs = execute(definition, inputs, **options)
         recorded.append(_segments_just_run(definition, inputs, options.get("device")))
         return outputs
 
-    FusionDefinition.execute = execute_and_record
-    try:
+    with patched(FusionDefinition, "execute", execute_and_record, all_threads=True):
         yield recorded
-    finally:
-        FusionDefinition.execute = execute
 
 
 # A kernel's name holds its scheduler, the segmentation that it belongs to, and its group in that.

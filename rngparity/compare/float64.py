@@ -1,4 +1,4 @@
-"""The float64 reference. Uses private torch names: dispatch modes and op schemas.
+"""The float64 reference.
 
 The program runs as it is, in its own dtypes, so that it draws what it always draws and `finfo(x.dtype)` is
 what it was. Beside each op the same op runs on float64 twins of its operands. A cast between float types,
@@ -17,10 +17,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rngparity.compat.patches import shared
 from rngparity.core.wording import describe
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
 from rngparity.tracing.flow import is_dense
-from rngparity.tracing.kernels import tensors_in
+from rngparity.tracing.kernels import KernelCall, tensors_in
 
 
 class NoReference(Exception):
@@ -41,10 +42,8 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return []
     if name_of(op) == "native_batch_norm":  # its schema hides that it writes the running statistics
         return tensors_in(args[3:5])
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    return tensors_in(
-        [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    )
+    call = KernelCall(op, args, kwargs)
+    return tensors_in([call.arguments.get(name) for name in call.written])
 
 
 def _only_describes_memory(op: Any) -> bool:
@@ -68,9 +67,25 @@ def _default_float64() -> Iterator[None]:
         torch.set_default_dtype(former)
 
 
+@contextmanager
+def _float64_kernels() -> Iterator[None]:
+    """Steers composite ops away from the fused kernels that have no float64."""
+    kernels = (
+        [SDPBackend.MATH] if torch.cuda.is_initialized() else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
+    )
+    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        with sdpa_kernel(kernels):
+            yield
+    finally:
+        torch._C._set_mkldnn_enabled(mkldnn)
+        torch._C._set_cudnn_enabled(cudnn)
+
+
 class Float64(TorchDispatchMode):
-    """Attributes:
-    failure: Why the twins are no reference. The program itself runs on undisturbed.
+    """Runs each op on float64 twins too. Where that fails, `failure` says why, and the program runs on.
 
     If `decides`, comparisons, indices and the numbers that Python reads come from the twins too. Otherwise
     they are eager's, which keeps the reference on eager's path when a shape depends on a close call.
@@ -86,17 +101,8 @@ class Float64(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Steers composite ops away from the fused kernels that have no float64."""
-        kernels = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (not torch.cuda.is_initialized())
-        mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-        torch._C._set_mkldnn_enabled(False)
-        torch._C._set_cudnn_enabled(False)
-        try:
-            with sdpa_kernel(kernels), self:
-                yield
-        finally:
-            torch._C._set_mkldnn_enabled(mkldnn)
-            torch._C._set_cudnn_enabled(cudnn)
+        with shared(_float64_kernels, _float64_kernels), self:
+            yield
 
     def wide(self, tensor: Tensor) -> Tensor:
         """The tensor as the reference has it."""
@@ -148,7 +154,7 @@ class Float64(TorchDispatchMode):
         args, kwargs = tree_map(widen, (args, kwargs))
         if name_of(op) in ("_softmax", "_log_softmax"):
             args = (*args[:2], False)  # half_to_float
-        with _default_float64():
+        with shared(_default_float64, _default_float64):
             return op(*args, **kwargs)
 
     def _twin(self, tensor: Tensor) -> Tensor | None:

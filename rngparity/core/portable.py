@@ -1,4 +1,4 @@
-"""`uniform_like` for every executor. Uses private Thunder names.
+"""`uniform_like` for every executor.
 
 Thunder's interpreter cannot fetch a module's lazy names, so the package imports this file at once.
 It must therefore not import torch until it is used.
@@ -6,10 +6,7 @@ It must therefore not import torch until it is used.
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -39,29 +36,3 @@ def uniform_like(
         return torch.rand(a.shape, device=device, dtype=dtype)
     # Scaling `rand` could round up to maxval, which the kernel knows to avoid.
     return torch.empty(a.shape, device=device, dtype=dtype).uniform_(minval, maxval)
-
-
-@contextmanager
-def thunder_symbol_made_portable() -> Iterator[None]:
-    """Let `thunder.torch.uniform_like` take real tensors, under whatever name the program imported it."""
-    thunder_torch = sys.modules.get("thunder.torch")
-    if thunder_torch is None or "thunder" not in sys.modules:
-        yield
-        return
-    from torch import Tensor
-
-    symbol = thunder_torch.uniform_like
-    original = type(symbol)
-
-    def call(self: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(a, Tensor):
-            return uniform_like(a, *args, **kwargs)
-        return original.__call__(self, a, *args, **kwargs)
-
-    object.__setattr__(
-        symbol, "__class__", type(original.__name__, (original,), {"__call__": call, "__slots__": ()})
-    )
-    try:
-        yield
-    finally:
-        object.__setattr__(symbol, "__class__", original)

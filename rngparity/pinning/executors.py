@@ -19,6 +19,7 @@ from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import DYNAMO, GENERATED_PROGRAMS, TORCH_CALLS, is_jitted
 from rngparity.backends.names import parse_name
+from rngparity.compat.dynamo import around_compiles, forced_eager
 from rngparity.core.errors import PinError, RngParityError, UsageError
 from rngparity.core.evidence import Coverage
 from rngparity.pinning.common import keys
@@ -29,37 +30,30 @@ from rngparity.pinning.fusions import pinned_fusion
 from rngparity.tracing.dynamo import Observation
 
 
-class _StanceLocal(threading.local):
-    wants_eager = False
+class _Stance(threading.local):
+    forcing: ExitStack | None = None
+
+    def want(self, eager: bool) -> None:
+        if eager:
+            stack = ExitStack()
+            stack.enter_context(forced_eager())
+            self.forcing = stack
+        elif self.forcing is not None:
+            stack, self.forcing = self.forcing, None
+            stack.close()
 
 
-_local = _StanceLocal()
-_lock, _forcing = threading.Lock(), ExitStack()
-_eager_threads = 0
+_stance = _Stance()
 
 
 @contextmanager
 def stance(eager: bool) -> Iterator[None]:
     """Inside eager Philox, a plain `torch.compile` would draw numbers of its own. A pin may compile."""
-    if eager == _local.wants_eager:
+    with ExitStack() as stack:
+        if eager != (_stance.forcing is not None):
+            _stance.want(eager)
+            stack.callback(_stance.want, not eager)
         yield
-        return
-    _want(eager)
-    try:
-        yield
-    finally:
-        _want(not eager)
-
-
-def _want(eager: bool) -> None:
-    global _eager_threads
-    with _lock:
-        if eager and not _eager_threads:
-            _forcing.enter_context(torch.compiler.set_stance("force_eager"))
-        _local.wants_eager = eager
-        _eager_threads += 1 if eager else -1
-        if not _eager_threads:
-            _forcing.close()
 
 
 _serials = itertools.count(1)
@@ -97,7 +91,7 @@ def _own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class PinnedFunction:
-    """Called as the function is.
+    """A function that an executor has compiled with pinned draws.
 
     Attributes:
         own: What the executor's `compile` returned, or for one that is given graphs, last returned.
@@ -121,7 +115,8 @@ class PinnedFunction:
             self._run = torch.compile(
                 entry, backend=PinningBackend(self._compile_graph, streams, sees_calls=True)
             )
-        _pins += self._front_end == "dynamo"
+        if self._front_end == "dynamo":
+            _pins += 1
 
     def wrap_jitted(self, jitted: Any) -> None:
         """Run this `thunder.jit` function, pinned after whatever transforms it has."""
@@ -155,26 +150,23 @@ class PinnedFunction:
         with (
             stance(eager),
             philox_call(eager=eager) if self._streams == "philox" else nullcontext(),
-            nullcontext() if eager else _dynamo_settings(),
+            nullcontext() if eager else around_compiles(_dynamo_settings),
         ):
-            return self._run(*args, **kwargs)
+            try:
+                return self._run(*args, **kwargs)
+            except BackendCompilerFailed as failure:
+                if not eager and isinstance(failure.inner_exception, RngParityError):
+                    raise failure.inner_exception from None
+                raise
 
 
-@contextmanager
-def _dynamo_settings() -> Iterator[None]:
+def _dynamo_settings() -> Any:
     config = torch._dynamo.config
-    limit, numpy_stream = config.recompile_limit, config.use_numpy_random_stream
     # After a graph break all pins share the program's code objects, so each brings an allowance of its own.
-    config.recompile_limit = min(limit * (_pins + 1), max(limit, config.accumulated_recompile_limit))
-    config.use_numpy_random_stream = True  # or else NumPy's draws would become torch's
-    try:
-        yield
-    except BackendCompilerFailed as failure:
-        if isinstance(failure.inner_exception, RngParityError):
-            raise failure.inner_exception from None
-        raise
-    finally:
-        config.recompile_limit, config.use_numpy_random_stream = limit, numpy_stream
+    limit = config.recompile_limit
+    limit = min(limit * (_pins + 1), max(limit, config.accumulated_recompile_limit))
+    # Without their own stream, NumPy's draws would become torch's.
+    return config.patch(recompile_limit=limit, use_numpy_random_stream=True)
 
 
 def _compile(executor: Executor, streams: str, fn: Callable[..., Any]) -> Any:

@@ -8,11 +8,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import FrameType, ModuleType
 from typing import Any, Literal
+
+from rngparity.compat.patches import replaced
 
 
 class AfterImport:
@@ -73,16 +76,13 @@ class Spy:
 
     def __init__(self) -> None:
         self.on_call: OnCall = lambda *_: None
-        self._originals: list[tuple[ModuleType, Any]] = []
-        self._hooks = [AfterImport(name, self._patch) for name in _COMPILERS]
+        self._undo = ExitStack()
+        for name in _COMPILERS:
+            self._undo.callback(AfterImport(name, self._patch).cancel)
 
     def remove(self) -> None:
         self.on_call = lambda *_: None
-        for hook in self._hooks:
-            hook.cancel()
-        while self._originals:
-            module, original = self._originals.pop()
-            setattr(module, _COMPILERS[module.__name__], original)
+        self._undo.close()
 
     def _patch(self, module: ModuleType) -> None:
         compiler = module.__name__
@@ -102,8 +102,7 @@ class Spy:
                 return compiled
             return self._watched(compiled, WatchedFunction(compiler, fn, given))
 
-        self._originals.append((module, original))
-        setattr(module, _COMPILERS[compiler], compile)
+        self._undo.enter_context(replaced(module, _COMPILERS[compiler], compile))
 
     def _watched(self, compiled: Any, what: WatchedFunction) -> Any:
         import torch

@@ -1,4 +1,4 @@
-"""Keeping a check out of the caller's compile caches. Uses private Dynamo names.
+"""Keeping a check out of the caller's compile caches.
 
 Dynamo hangs its cache, and the recompile count, on code objects. After a graph break those are the
 program's own. So each variant runs the program's functions on private copies of their code.
@@ -6,12 +6,15 @@ program's own. So each variant runs the program's functions on private copies of
 
 import gc
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch._dynamo import pgo, trace_rules
 
+from rngparity.compat.dynamo import around_compiles
+from rngparity.compat.patches import replaced, shared
 from rngparity.core.blame import is_harness
 from rngparity.tracing.calls import is_standard_library
 
@@ -36,18 +39,20 @@ class Isolation:
 
     def __init__(self, functions: Sequence[FunctionType]) -> None:
         copies = {id(f.__code__): _copy(f.__code__) for f in functions}
-        self._swaps = [(f, f.__code__, copies[id(f.__code__)]) for f in functions]
+        self._swaps = [(f, copies[id(f.__code__)]) for f in functions]
         self._size_history: Any = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        callers_history = pgo._CODE_STATE
-        try:
-            pgo._CODE_STATE = self._size_history
-            for function, _, copy in self._swaps:
-                function.__code__ = copy
+        with around_compiles(self._own_size_history), ExitStack() as stack:
+            for function, copy in self._swaps:
+                stack.enter_context(shared(function, partial(replaced, function, "__code__", copy)))
             yield
-        finally:
-            self._size_history, pgo._CODE_STATE = pgo._CODE_STATE, callers_history
-            for function, original, _ in self._swaps:
-                function.__code__ = original
+
+    @contextmanager
+    def _own_size_history(self) -> Iterator[None]:
+        with replaced(pgo, "_CODE_STATE", self._size_history):
+            try:
+                yield
+            finally:
+                self._size_history = pgo._CODE_STATE

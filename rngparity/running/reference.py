@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from rngparity.compat.dynamo import forced_eager
 from rngparity.core.blame import Raised, own_code, under_test
 from rngparity.core.errors import HarnessError, ProgramError
 from rngparity.core.evidence import Evidence
@@ -120,7 +121,7 @@ class Reference:
 
     def _invoke(self, forward: Context = nullcontext) -> Invoke:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
-            with torch.compiler.set_stance("force_eager"), forward():  # the program may compile its parts
+            with forced_eager(), forward():  # the program may compile its parts
                 result = under_test(self.subject.fn, *args, **kwargs)
             self.paths = self.paths or output_paths(result)
             return outputs_of(result), Evidence()

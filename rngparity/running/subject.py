@@ -10,20 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rngparity.compat.thunder_stalls import thunder_symbol_made_portable
 from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Evidence
-from rngparity.core.portable import thunder_symbol_made_portable
 from rngparity.core.trees import name_of_path, walk
+from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
 from rngparity.generators.cuda import default_generators
-from rngparity.generators.guarding import (
-    NUMPY_GLOBAL,
-    PYTHON_GLOBAL,
-    fingerprints,
-    guard,
-    set_state,
-    state_of,
-)
 from rngparity.running.captured_state import CapturedState, SavedTensor
 from rngparity.running.inputs import Inputs, copy_tensors
 from rngparity.running.variants import Grad

@@ -129,7 +129,7 @@ class Call:
         active: Whether it draws with these arguments.
         reveal: The kernel's stream, from the call's result and arguments; NaN where the result does not
             tell. None if the draw is hidden deep inside.
-        reveal_decomposed: The same from the inner result, for a composite that `openings.py` spells out.
+        reveal_decomposed: The same from the inner result, for a composite in `DECOMPOSITIONS`.
     """
 
     active: Callable[[Given], bool] = lambda _: True
@@ -178,14 +178,16 @@ def _attention(position: int, training: int | None = None) -> Call:
 
 def _rnn_active(given: Given) -> bool:
     packed = isinstance(given(1, "hx"), Tensor) and not given(1).is_floating_point()
-    layers, p, training = (given(position + packed) for position in (4, 5, 6))
+    layers, p, training = map(given, (5, 6, 7) if packed else (4, 5, 6))
     return bool(layers and layers > 1 and p and training)
 
 
 _DROPOUT = Call(_dropout_active(True), _dropout_mask)
 _ALPHA_DROPOUT = Call(_dropout_active(False), _alpha_dropout_mask)
-_RNN = Call(_rnn_active, None)
 _POOL = Call(lambda given: given(5, "_random_samples") is None, None, lambda samples, _: samples)
+
+ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
+RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 CALLS: dict[str, Call] = {
     **{name: Call() for name, kernel in KERNELS.items() if kernel.family != "hidden"},
@@ -193,13 +195,8 @@ CALLS: dict[str, Call] = {
     "_fused_dropout": Call(reveal=None),
     "rrelu_with_noise": Call(lambda given: bool(given(4, "training")), _rrelu_slopes),
     "rrelu": Call(lambda given: bool(given(3, "training")), _rrelu_slopes),
-    "dropout": _DROPOUT,
-    "dropout1d": _DROPOUT,
-    "dropout2d": _DROPOUT,
-    "dropout3d": _DROPOUT,
-    "feature_dropout": _DROPOUT,
-    "alpha_dropout": _ALPHA_DROPOUT,
-    "feature_alpha_dropout": _ALPHA_DROPOUT,
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"), _DROPOUT),
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), _ALPHA_DROPOUT),
     "scaled_dot_product_attention": _attention(4),
     "_scaled_dot_product_attention_math": Call(_attention(4).active, None),
     "multi_head_attention_forward": _attention(10, training=13),
@@ -208,10 +205,7 @@ CALLS: dict[str, Call] = {
     "fractional_max_pool3d": _POOL,
     "fractional_max_pool2d_with_indices": _POOL,
     "fractional_max_pool3d_with_indices": _POOL,
-    "lstm": _RNN,
-    "gru": _RNN,
-    "rnn_tanh": _RNN,
-    "rnn_relu": _RNN,
+    **dict.fromkeys(RNNS, Call(_rnn_active, None)),
 }
 
 

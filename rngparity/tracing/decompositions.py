@@ -19,25 +19,33 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    dropout: Callable[[Tensor, float], Tensor] = F.dropout,
+    ones: Callable[..., Tensor] = torch.ones,
+    torch_dtype: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, with its dropout as a call of its own."""
+    """`scaled_dot_product_attention`, with its dropout as a call of its own.
+
+    Given Thunder's versions of the last three arguments, it runs on Thunder's proxies too.
+    """
     if enable_gqa:
         key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
         value = value.repeat_interleave(query.size(-3) // value.size(-3), -3)
     dtype = query.dtype
-    if dtype in (torch.float16, torch.bfloat16):  # as torch's own math kernel does
-        query, key, value = query.float(), key.float(), value.float()
-    scores = torch.matmul(query, key.transpose(-2, -1)) * (query.size(-1) ** -0.5 if scale is None else scale)
+    if torch_dtype(query) in (torch.float16, torch.bfloat16):  # as torch's own math kernel does
+        query, key, value = (tensor.to(torch.float32) for tensor in (query, key, value))
+    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        future = ones(scores.shape[-2:], device=scores.device).tril() == 0
+        scores = scores.masked_fill(future, -math.inf)
     if attn_mask is None:
-        weights = torch.softmax(scores, -1)
+        weights = scores.softmax(-1)
     else:
-        boolean = attn_mask.dtype == torch.bool
+        boolean = torch_dtype(attn_mask) == torch.bool
         scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
-        blind = torch.amax(scores, -1, keepdim=True) == -math.inf  # such a row gives zeros, not NaN
-        weights = torch.softmax(scores.masked_fill(blind, 0.0), -1).masked_fill(blind, 0.0)
-    return torch.matmul(F.dropout(weights, dropout_p, True), value).to(dtype)
+        blind = scores.amax(-1, keepdim=True) == -math.inf  # such a row gives zeros, not NaN
+        weights = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+    return (dropout(weights, dropout_p) @ value).to(dtype)
 
 
 def _own_source(name: str) -> Callable[..., Any]:

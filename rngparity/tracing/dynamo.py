@@ -1,14 +1,15 @@
-"""Seeing the graphs that Dynamo compiles and runs, for any backend. Uses private Dynamo names."""
+"""Seeing the graphs that Dynamo compiles and runs, for any backend."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 
+from rngparity.compat.patches import patched
 from rngparity.core.blame import own_code
 from rngparity.core.draws import Exposure, ObservedDraw
 from rngparity.tracing.fx_graphs import expose, is_call
@@ -37,16 +38,15 @@ class Observation:
     depth: int = 0
 
 
-_observations: list[Observation] = []  # graphs outlive the call that compiled them
+_thread = threading.local()  # has the `observation` in progress: a graph outlives the one that compiled it
 
 
 @contextmanager
 def observing(exposure: Exposure | None) -> Iterator[Observation]:
-    """Note each graph that runs in the block, and expose the draws of each that is compiled there."""
+    """Note each graph that this thread runs in the block, and expose the draws of each that it compiles."""
     observation = Observation()
-    compile_graph = OutputGraph.call_user_compiler
 
-    def compile_observed(output: OutputGraph, module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+    def compile_observed(compile_graph: Any, output: OutputGraph, module: fx.GraphModule, inputs: Any) -> Any:
         if observation.depth:
             return compile_graph(output, module, inputs)
         ops = sum(map(is_call, module.graph.nodes))
@@ -56,7 +56,7 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
             graph = Graph(ops, compile_graph(output, module, inputs))
 
         def run(*args: Any) -> Any:
-            current = _observations[-1] if _observations else Observation()
+            current = getattr(_thread, "observation", None) or Observation()
             with _inside(current):
                 results = graph.compiled(*args)
             own = len(results) - exposed.added if exposed.added else None
@@ -70,12 +70,12 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
 
         return run
 
-    _observations.append(observation)
+    outer, _thread.observation = getattr(_thread, "observation", None), observation
     try:
-        with patch.object(OutputGraph, "call_user_compiler", compile_observed):
+        with patched(OutputGraph, "call_user_compiler", compile_observed):
             yield observation
     finally:
-        _observations.pop()
+        _thread.observation = outer
 
 
 @contextmanager

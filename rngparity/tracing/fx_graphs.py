@@ -1,23 +1,40 @@
-"""Finding and exposing draws in Dynamo's graphs, which still hold them all, in program order."""
+"""Finding, counting and exposing draws in Dynamo's graphs, which still hold them all, in program order."""
 
 import operator
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rngparity.core.draws import Exposure, Line, Site, chosen_draws, spread
-from rngparity.tracing.catalogue import canonical, draws_with, name_of
+from rngparity.tracing.catalogue import ATTENTIONS, RNNS, canonical, draws_with, name_of
 from rngparity.tracing.decompositions import DECOMPOSITIONS
+from rngparity.tracing.kernels import DrawCollector, OutOfSight, is_seeded, tensors_in
+
+_TRANSPARENT_PACKAGES = ("", "torch", "_operator", "builtins", "math")
+_OPAQUE_MODULES = ("torch.nn.init", "torch._numpy")
 
 
 def example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def function_of(node: fx.Node) -> Callable[..., Any]:
+    if node.op == "call_module":
+        module: torch.nn.Module = node.graph.owning_module.get_submodule(str(node.target))
+        return module
+    return getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+
+
+def example_arguments(node: fx.Node) -> Any:
+    return fx.map_arg((node.args, node.kwargs), example)
 
 
 def add_call(graph: fx.Graph, like: fx.Node, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
@@ -27,6 +44,14 @@ def add_call(graph: fx.Graph, like: fx.Node, target: Any, args: Any, kwargs: Any
     node.meta = {key: like.meta[key] for key in ("stack_trace", "nn_module_stack") if key in like.meta}
     node.meta["example_value"] = value
     return node
+
+
+def add_items(node: fx.Node, positions: range) -> list[fx.Node]:
+    """New nodes for some results of a node that gives a tuple."""
+    with node.graph.inserting_before(node.next):
+        return [
+            add_call(node.graph, node, operator.getitem, (node, i), {}, example(node)[i]) for i in positions
+        ]
 
 
 class _NodeWriter(TorchFunctionMode):
@@ -74,7 +99,7 @@ class _NodeWriter(TorchFunctionMode):
 
 def inline(node: fx.Node, function: Callable[..., Any]) -> list[fx.Node]:
     """Put the calls of `function` in the place of `node`, and return the new nodes."""
-    args, kwargs = tree_map_only(fx.Node, example, (node.args, node.kwargs))
+    args, kwargs = example_arguments(node)
     writer = _NodeWriter(node)
     fake_mode = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)).fake_mode  # type: ignore[attr-defined]
     with node.graph.inserting_before(node), fake_mode, writer:
@@ -108,26 +133,77 @@ def is_call(node: fx.Node) -> bool:
 
 
 def is_draw(node: fx.Node) -> bool:
-    if node.op not in ("call_function", "call_method"):
-        return False
-    return draws_with(node.target, *tree_map_only(fx.Node, example, (node.args, node.kwargs)))
+    """Whether the node is a call of the catalogue that draws, from whichever generator."""
+    return node.op in ("call_function", "call_method") and draws_with(node.target, *example_arguments(node))
 
 
-def _bodies(node: fx.Node) -> list[fx.GraphModule]:
-    """The subgraphs that a higher-order op runs in forward."""
+def is_checkpoint(node: fx.Node) -> bool:
+    return name_of(node.target) == "tag_activation_checkpoint"
+
+
+def bodies_of(node: fx.Node) -> list[fx.GraphModule]:
+    """The subgraphs of a higher-order op. The first is the one that it runs in forward."""
     owner = node.graph.owning_module
-    attributes = [
-        operator.attrgetter(str(n.target))(owner) for n in node.all_input_nodes if n.op == "get_attr"
-    ]
-    return [module for module in attributes if isinstance(module, fx.GraphModule)][:1]
+    values = [operator.attrgetter(str(n.target))(owner) for n in node.all_input_nodes if n.op == "get_attr"]
+    return [value for value in values if isinstance(value, fx.GraphModule)]
 
 
 def draw_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     for node in module.graph.nodes:
         if is_draw(node):
             yield node
-        for body in _bodies(node):
+        for body in bodies_of(node)[:1]:
             yield from draw_nodes(body)
+
+
+def _is_opaque(node: fx.Node) -> bool:
+    """Whether the call may hide a draw: Dynamo has not looked inside, and the catalogue cannot tell."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return any(is_seeded(getattr(node.target, name)) for name in node.target.overloads())
+    if isinstance(node.target, torch._ops.OperatorBase):
+        return is_seeded(node.target)
+    home = getattr(node.target, "__module__", None) or ""
+    if isinstance(node.target, torch._dynamo.utils.numpy_to_tensor_wrapper):
+        home = node.target.f.__module__
+        return home.startswith("torch._numpy.random")
+    return home.startswith(_OPAQUE_MODULES) or home.partition(".")[0] not in _TRANSPARENT_PACKAGES
+
+
+def _draws_on_examples(node: fx.Node) -> int:
+    """How many draws the call makes on its example values."""
+    args, kwargs = example_arguments(node)
+    tensors = tensors_in((args, kwargs, example(node)))
+    if not tensors or not hasattr(tensors[0], "fake_mode"):
+        return 0
+    mode = tensors[0].fake_mode
+    with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), torch.no_grad():
+        args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+        with DrawCollector() as collector, suppress(OutOfSight):
+            function_of(node)(*args, **kwargs)
+    return len(collector.calls)
+
+
+def count_draws(node: fx.Node) -> int:
+    """How many draws the node takes from default generators, those inside it included."""
+    if not is_call(node):
+        return 0
+    if bodies := bodies_of(node):
+        return max(sum(map(count_draws, body.graph.nodes)) for body in bodies)
+    name = canonical(name_of(node.target))
+    if _is_opaque(node) or (name in RNNS and is_draw(node)):
+        return _draws_on_examples(node)
+    if not is_draw(node) or node.kwargs.get("generator") is not None:
+        return 0
+    if "dropout" in name or name in ATTENTIONS:
+        empty = any(
+            statically_known_true(tensor.numel() == 0) for tensor in tensors_in(example_arguments(node))
+        )
+        # The catalogue takes a symbolic rate for a real one. The graph is specialised on it anyway.
+        if empty or not draws_with(name, *tree_map_only(torch.SymFloat, float, example_arguments(node))):
+            return 0
+    return 1
 
 
 def line_of(node: fx.Node) -> Line | None:
@@ -172,7 +248,7 @@ def expose(module: fx.GraphModule, exposure: Exposure | None) -> Exposed:
         return Exposed([(Site(name_of(node.target)), None) for node in draw_nodes(module)], 0)
     graph = module.graph
     live = _live_nodes(graph)
-    holders = [n for n in graph.nodes if is_draw(n) or any(any(draw_nodes(b)) for b in _bodies(n))]
+    holders = [n for n in graph.nodes if is_draw(n) or any(any(draw_nodes(b)) for b in bodies_of(n)[:1])]
     wanted = chosen_draws(exposure, holders, [node for node in holders if node in live])
     sites: list[tuple[Site, int | None]] = []
     extras: list[fx.Node] = []
@@ -184,18 +260,14 @@ def expose(module: fx.GraphModule, exposure: Exposure | None) -> Exposed:
 
     for node in holders:
         if not is_draw(node):
-            checkpoint = name_of(node.target) == "tag_activation_checkpoint" and node in wanted
-            inner = expose(_bodies(node)[0], exposure if checkpoint else None)
+            checkpoint = is_checkpoint(node) and node in wanted
+            inner = expose(bodies_of(node)[0], exposure if checkpoint else None)
             sites += [(site, None if at is None else len(extras) + at) for site, at in inner.sites]
             extras += _further_results(node, inner.added)
             continue
         site, decomposition = Site(name_of(node.target)), DECOMPOSITIONS.get(canonical(name_of(node.target)))
-        if (
-            node in wanted
-            and exposure.decomposed
-            and decomposition
-            and all(map(_can_return, _tensor_inputs(node)))
-        ):
+        is_decomposed = node in wanted and exposure.decomposed
+        if is_decomposed and decomposition and all(map(_can_return, _tensor_inputs(node))):
             site, node = Site(site.op, decomposed=True), next(filter(is_draw, inline(node, decomposition)))
             wanted.append(node)
         if node in wanted and _can_return(node):
@@ -217,12 +289,11 @@ def _further_results(node: fx.Node, count: int) -> list[fx.Node]:
     """Nodes for the results that were appended to the body of a higher-order op."""
     if not count:
         return []
-    results: Any = _bodies(node)[0].graph.output_node().args[0]
+    results: Any = bodies_of(node)[0].graph.output_node().args[0]
     values = tuple(example(result) if isinstance(result, fx.Node) else result for result in results)
     node.meta["example_value"] = values
-    with node.graph.inserting_before(node.next):
-        positions = range(len(values) - count, len(values))
-        items = [add_call(node.graph, node, operator.getitem, (node, i), {}, values[i]) for i in positions]
+    items = add_items(node, range(len(values) - count, len(values)))
+    with node.graph.inserting_before(items[-1].next):
         # Thunder cannot return what it has marked for recomputation.
         return [add_call(node.graph, node, "clone", (item,), {}, example(item).clone()) for item in items]
 

@@ -1,4 +1,4 @@
-"""Intercepting the ATen kernels that draw. Uses private torch names: dispatch modes and op schemas."""
+"""Finding the ATen kernels that draw, as they run on real or fake tensors."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -77,6 +77,26 @@ class KernelCall:
         given: torch.Generator | None = self.arguments.get("generator")
         return given or default_generator(self.device)
 
+    @property
+    def written(self) -> list[str]:
+        """The names of the arguments that it writes to."""
+        return [a.name for a in self.op._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+    @property
+    def uses_default_generator(self) -> bool:
+        """Whether a seeded kernel takes from a default generator with these arguments."""
+        a = self.arguments
+        if self.device.type == "meta":
+            return False
+        if self.op.namespace == "aten":
+            if any(a.get(name) is False for name in ("train", "training")):
+                return False
+            if any(a.get(name) == 0 for name in ("dropout", "dropout_p")):
+                return False
+            if self.name == "native_dropout" and a["input"].numel() == 0:
+                return False
+        return a.get("generator") is None or same_generator(a["generator"], default_generator(self.device))
+
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
@@ -133,39 +153,87 @@ class KernelDraw:
         return tuple(shown[0].shape) if shown else ()
 
 
-def _may_draw(op: Any) -> bool:
-    if not isinstance(op, OpOverload):
-        return False
-    if op.namespace != "aten":
-        return op.namespace not in ("prim", "profiler")
-    seeded = torch.Tag.nondeterministic_seeded in op.tags
-    return seeded and canonical(name_of(op)) not in NEVER_DRAW
+def is_seeded(op: Any) -> bool:
+    """Whether torch tags the op as one that draws, and rightly so."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return is_tagged and canonical(name_of(op)) not in NEVER_DRAW
 
 
-class Interceptor(TorchDispatchMode):
-    """Calls `on_draw` after each kernel that drew. It may rewrite the result in place."""
+def is_custom(op: Any) -> bool:
+    """Whether the op is none of torch's own kernels, and so may draw with no tag to say so."""
+    return op.namespace not in ("aten", "prim", "profiler")
+
+
+class OutOfSight(Exception):
+    """A higher-order op hides its kernels from a `DrawMode`."""
+
+
+class DrawMode(TorchDispatchMode):
+    """Hands each kernel that draws to `draw`, and every other op to `other`."""
 
     supports_higher_order_operators = True
-
-    def __init__(self, on_draw: Callable[[KernelDraw], None]) -> None:
-        super().__init__()
-        self._on_draw = on_draw
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or else torch.compile would run the function eagerly, now and afterwards
 
+    def may_draw(self, op: Any) -> bool:
+        return is_seeded(op)
+
+    def draws(self, call: KernelCall) -> bool:
+        return call.uses_default_generator
+
+    def draw(self, call: KernelCall) -> Any:
+        raise NotImplementedError
+
+    def other(self, call: KernelCall) -> Any:
+        if isinstance(call.op, HigherOrderOperator):
+            raise OutOfSight(f"it lies inside {call.op.name()}")
+        return call.run()
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = KernelCall(op, args, kwargs or {})
-        if not _may_draw(op):
-            return call.run()
+        if not self.may_draw(op):
+            return self.other(call)
         if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:  # inference mode shows composites whole
                 return op.decompose(*args, **call.kwargs)
-        generator = call.generator
+        return self.draw(call) if self.draws(call) else call.run()
+
+
+class DrawCollector(DrawMode):
+    """Notes the draws from default generators, and leaves them as they are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[KernelCall] = []
+
+    def draw(self, call: KernelCall) -> Any:
+        self.calls.append(call)
+        return call.run()
+
+
+class Interceptor(DrawMode):
+    """Calls `on_draw` after each kernel that moved any generator. It may rewrite the result in place."""
+
+    def __init__(self, on_draw: Callable[[KernelDraw], None]) -> None:
+        super().__init__()
+        self._on_draw = on_draw
+
+    def may_draw(self, op: Any) -> bool:
+        return isinstance(op, OpOverload) and (is_seeded(op) or is_custom(op))
+
+    def draws(self, call: KernelCall) -> bool:
+        return True  # the generator will tell
+
+    def other(self, call: KernelCall) -> Any:
+        return call.run()
+
+    def draw(self, call: KernelCall) -> Any:
+        generator, args = call.generator, call.args
         before = state_bytes(generator)
-        overwrites_operand = call.kernel.family == "slopes" and op._schema.is_mutable
+        overwrites_operand = call.kernel.family == "slopes" and call.op._schema.is_mutable
         operand = args[0].clone() if overwrites_operand else args[0] if args else None
         result = call.run()
         draw = KernelDraw(call, result, before, operand if isinstance(operand, Tensor) else None)
@@ -177,27 +245,21 @@ class Interceptor(TorchDispatchMode):
 
 
 OnStream = Callable[[KernelCall, Tensor | None], None]
-
-
-class _Watcher(threading.local):
-    on_stream: OnStream | None = None
-
-
-_watcher = _Watcher()
+_thread = threading.local()  # has the `on_stream` of the innermost `watching_streams`
 
 
 @contextmanager
 def watching_streams(on_stream: OnStream) -> Iterator[None]:
     """Tell `on_stream` of the numbers of each draw that runs in the block, by a kernel or announced."""
-    outer, _watcher.on_stream = _watcher.on_stream, on_stream
+    outer, _thread.on_stream = getattr(_thread, "on_stream", None), on_stream
     try:
         with Interceptor(lambda event: on_stream(event.call, event.call.stream(event.result))):
             yield
     finally:
-        _watcher.on_stream = outer
+        _thread.on_stream = outer
 
 
 def announce_stream(call: KernelCall, stream: Tensor) -> None:
-    """For whoever makes a draw in the place of its kernel, as a Philox pin does."""
-    if _watcher.on_stream is not None:
-        _watcher.on_stream(call, stream)
+    """Report a draw that was made in the place of its kernel, as a Philox pin's is."""
+    if on_stream := getattr(_thread, "on_stream", None):
+        on_stream(call, stream)

@@ -1,22 +1,21 @@
 """What a program does in Python, unseen by torch: other generators, reseeding, and the objects it uses."""
 
-import functools
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from rngparity.compat.patches import patched
 from rngparity.generators import NUMPY_GLOBAL
 from rngparity.tracing.calls import is_bookkeeping
 
-_NUMPY_BOOKKEEPING = {"seed", "get_state", "set_state"}
 _NUMPY_FUNCTIONS = [
     name for name in np.random.mtrand.__all__ if name.islower() and not name.endswith("bit_generator")
 ]
@@ -25,7 +24,7 @@ _METHODS_OF_OWNERS = frozenset({"_call_impl", "forward", "step", "zero_grad", "t
 
 @dataclass(frozen=True)
 class Listener:
-    """What to tell. All but `drew` are called before the object has changed."""
+    """The callbacks of `listening`. All but `drew` are called before the object has changed."""
 
     runs: Callable[[CodeType], None]
     uses: Callable[[object], None]
@@ -65,21 +64,17 @@ def listening(listener: Listener) -> Iterator[None]:
                 listener.reseeds(owner)
 
     # NumPy's functions are compiled by Cython, and raise no profiling event.
-    def spy_on(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def spy(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            if name not in _NUMPY_BOOKKEEPING:
-                listener.drew(f"numpy.random.{name}", NUMPY_GLOBAL, np.shape(result))
-            elif name != "get_state":
-                listener.reseeds(NUMPY_GLOBAL)
-            return result
-
-        return spy
+    def spy(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if name in ("seed", "set_state"):
+            listener.reseeds(NUMPY_GLOBAL)
+        elif name != "get_state":
+            listener.drew(f"numpy.random.{name}", NUMPY_GLOBAL, np.shape(result))
+        return result
 
     with ExitStack() as stack:
         for name in _NUMPY_FUNCTIONS:
-            stack.enter_context(patch.object(np.random, name, spy_on(name, getattr(np.random, name))))
+            stack.enter_context(patched(np.random, name, partial(spy, name)))
         stack.callback(sys.setprofile, sys.getprofile())
         sys.setprofile(profile)
         yield

@@ -1,9 +1,9 @@
 """Finding and exposing draws in Thunder's first trace, which still holds them all, in program order.
 
-Uses private Thunder names, and imports Thunder: import it only where Thunder is in use.
+It imports Thunder, so import it only where Thunder is in use.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from thunder.core import devices, dtypes, prims
@@ -19,8 +19,12 @@ from rngparity.tracing.catalogue import CALLS, canonical, draws_with
 Symbol = Any  # a bound symbol: one call in a trace
 
 
+def uses_generator(symbol: Symbol) -> bool:
+    return draws_with(symbol.sym.name, symbol.args, symbol.kwargs)
+
+
 def is_draw(symbol: Symbol) -> bool:
-    return draws_with(symbol.sym.name, symbol.args, symbol.kwargs) or symbol.sym.name == "uniform_philox"
+    return uses_generator(symbol) or symbol.sym.name == "uniform_philox"  # which is given its seed
 
 
 def holds_draw(symbol: Symbol) -> bool:
@@ -32,23 +36,33 @@ def line_of(symbol: Symbol) -> Line | None:
     return Line(symbol.source_filename, positions.lineno) if positions else None
 
 
-def _flattened(
-    symbol: Symbol, decomposed: bool, outer: Site | None = None
+def flattened(
+    symbols: Sequence[Symbol], decomposed: bool = False, outer: Site | None = None
 ) -> Iterator[tuple[Symbol, Site | None]]:
-    """The symbol, or its parts if a draw must be reached inside it; each draw with its site."""
-    if not holds_draw(symbol):
-        yield symbol, None
-        return
-    if is_draw(symbol):
+    """Each symbol, or its parts if a draw must be reached inside it; each draw with its site."""
+    for symbol in symbols:
+        site = (outer or Site(symbol.sym.name)) if is_draw(symbol) else None
         call = CALLS.get(canonical(symbol.sym.name))
-        if outer or not (
-            decomposed and call and call.reveal_decomposed and any(map(holds_draw, symbol.subsymbols))
-        ):
-            yield symbol, outer or Site(symbol.sym.name)
-            return
-        outer = Site(symbol.sym.name, decomposed=True)
-    for part in symbol.subsymbols:
-        yield from _flattened(part, decomposed, outer)
+        is_decomposed = decomposed and not outer and call is not None and call.reveal_decomposed is not None
+        if (site and not is_decomposed) or not any(map(holds_draw, symbol.subsymbols)):
+            yield symbol, site
+            continue
+        for part in symbol.subsymbols:
+            if part.source_positions is None:
+                part.source_filename, part.source_positions = symbol.source_filename, symbol.source_positions
+        yield from flattened(symbol.subsymbols, decomposed, Site(site.op, decomposed=True) if site else outer)
+
+
+def with_more_inputs(epilogue: Any, name: str, forms: Sequence[dict[str, Any]]) -> tuple[Any, list[Any]]:
+    """A copy of the epilogue, less its `return`, that takes a further tensor of each form; and those."""
+    longer = from_trace(epilogue)
+    longer.bound_symbols = epilogue.bound_symbols[:-1]
+    with tracectx(longer):
+        inputs = [TensorProxy(f"{name}{i}", **form) for i, form in enumerate(forms)]
+    longer.args = (*epilogue.args, *inputs)
+    longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
+    longer._siginfo.args = [*epilogue.siginfo().args, *((proxy.name, None) for proxy in inputs)]
+    return longer, inputs
 
 
 def _live(symbols: list[Symbol]) -> set[int]:
@@ -70,13 +84,8 @@ def _intermediates(symbols: list[Symbol], draws: list[int], live: set[int]) -> l
     for position, symbol in enumerate(symbols):
         if position in draws or any(proxy.name in random for proxy in symbol.flat_proxy_args):
             random.update(proxy.name for proxy in symbol.flat_proxy_outs)
-            is_tensor = isinstance(symbol.output, TensorProxy)
-            if (
-                is_tensor
-                and position in live
-                and position not in draws
-                and symbol.output.name not in returned
-            ):
+            is_hidden = isinstance(symbol.output, TensorProxy) and symbol.output.name not in returned
+            if is_hidden and position in live and position not in draws:
                 found.append(position)
     return spread(found)
 
@@ -90,15 +99,11 @@ class _Expose(Transform):  # type: ignore[misc]
 
     @own_code()
     def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
-        parts = [
-            part for symbol in trace.bound_symbols for part in _flattened(symbol, self.exposure.decomposed)
-        ]
+        parts = list(flattened(trace.bound_symbols, self.exposure.decomposed))
         symbols = [symbol for symbol, _ in parts]
         sites = {position: site for position, (_, site) in enumerate(parts) if site}
         live = _live(symbols)
-        wanted = chosen_draws(
-            self.exposure, list(sites), [position for position in sites if position in live]
-        )
+        wanted = chosen_draws(self.exposure, list(sites), [at for at in sites if at in live])
         wanted = [position for position in wanted if isinstance(symbols[position].output, TensorProxy)]
         if self.exposure.intermediates:
             wanted += _intermediates(symbols, list(sites), live)
@@ -116,21 +121,11 @@ class _Expose(Transform):  # type: ignore[misc]
             extras = tuple(values[position] for position in wanted)
             (returned,) = symbols[-1].args
             prims.python_return(returned | {"output": (*returned["output"], *extras)})
-        return prologue, exposed, self._passing_on(epilogue, len(extras))
-
-    def _passing_on(self, epilogue: Any, count: int) -> Any:
-        longer = from_trace(epilogue)
-        longer.bound_symbols = epilogue.bound_symbols[:-1]
+        scalar = {"shape": (), "device": devices.cpu, "dtype": dtypes.float32}
+        longer, received = with_more_inputs(epilogue, "exposed", [scalar] * len(extras))
         with tracectx(longer):
-            extras = tuple(
-                TensorProxy(f"exposed{i}", shape=(), device=devices.cpu, dtype=dtypes.float32)
-                for i in range(count)
-            )
-            longer.args = (*epilogue.args, *extras)
-            longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
-            longer._siginfo.args = [*epilogue.siginfo().args, *((proxy.name, None) for proxy in extras)]
-            prims.python_return((*epilogue.bound_symbols[-1].args, extras, len(self.traces) - 1))
-        return longer
+            prims.python_return((*epilogue.bound_symbols[-1].args, tuple(received), len(self.traces) - 1))
+        return prologue, exposed, longer
 
 
 def exposed(

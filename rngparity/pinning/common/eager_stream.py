@@ -1,7 +1,7 @@
 """Eager's own kernels as a pure op, `rngparity::eager_draw`: a generator's state goes in, and comes out.
 
 Each draw needs the state that the one before it left, so no compiler can drop, merge or reorder them,
-and one that is recomputed gets its numbers again. Uses private torch names: op schemas.
+and one that is recomputed gets its numbers again.
 """
 
 import json
@@ -85,17 +85,13 @@ def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int
     return KernelCall(attrgetter(op)(torch.ops), build(args), {k: build(v) for k, v in kwargs.items()})
 
 
-def _written(call: KernelCall) -> list[str]:
-    return [a.name for a in call.op._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
     """Run the kernel, and give the arguments that it writes and then its new tensors."""
     if call.name == "native_dropout":
         if call.device.type != "cpu":
             return [call.run()[1]]
         return [torch.empty_like(call.args[0], dtype=torch.bool).bernoulli_(call.keep_probability)]
-    written = _written(call)
+    written = call.written
     if written:
         arguments = call.arguments
         for name in written:
@@ -133,7 +129,7 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     if call.name == "native_dropout":
         return products[0], after
     arguments, new = call.arguments, iter(products)
-    targets = {name: arguments[name].copy_(next(new)) for name in _written(call)}
+    targets = {name: arguments[name].copy_(next(new)) for name in call.written}
     schema = call.op._schema
     if any(str(returned.type) != "Tensor" for returned in schema.returns):
         with disable_proxy_modes_tracing(), _unmoved(call.device):  # fused attention also returns sizes

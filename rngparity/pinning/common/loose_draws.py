@@ -1,12 +1,8 @@
-"""Under "philox", the draws that no compiler holds: all of eager's, and those between Dynamo's graphs.
-
-Uses private torch names: the stack of dispatch modes, and the insides of `torch.utils.checkpoint`.
-"""
+"""Under "philox", the draws that no compiler holds: all of eager's, and those between Dynamo's graphs."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -20,13 +16,18 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
+from rngparity.compat.patches import patched
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.refusals import HIDDEN_DRAW, Unpinnable, refusal
-from rngparity.pinning.common.sites import ATTENTIONS, unfused_attention
+from rngparity.pinning.common.sites import unfused_attention
 from rngparity.pinning.common.substitution import PhiloxDraws
 from rngparity.tracing.calls import current_place
-from rngparity.tracing.catalogue import draws_with, name_of
-from rngparity.tracing.kernels import KernelCall, announce_stream, state_bytes
+from rngparity.tracing.catalogue import ATTENTIONS, draws_with, name_of
+from rngparity.tracing.kernels import KernelCall, announce_stream, is_custom, state_bytes
+
+_NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
+if not hasattr(checkpoint, _NON_REENTRANT):
+    _NON_REENTRANT = "_checkpoint_without_reentrant_generator"
 
 
 class _ModeLocal(threading.local):
@@ -65,7 +66,7 @@ class _LooseDraws(PhiloxDraws):
         return call.run() if self.paused else super().draw(call)
 
     def other(self, call: KernelCall) -> Any:
-        if self.paused or call.op.namespace in ("aten", "prim", "profiler"):
+        if self.paused or not is_custom(call.op):
             return call.run()
         before = state_bytes(call.generator)
         result = call.run()
@@ -77,24 +78,21 @@ class _LooseDraws(PhiloxDraws):
 class _UnfusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        with (
-            unfused_attention(name)
-            if name in ATTENTIONS and draws_with(name, args, kwargs)
-            else nullcontext()
-        ):
+        has_dropout = name in ATTENTIONS and draws_with(name, args, kwargs)
+        with unfused_attention(name) if has_dropout else nullcontext():
             return func(*args, **kwargs)
 
 
 @contextmanager
 def philox_call(*, eager: bool, start: keys.Position | None = None) -> Iterator[None]:
     """One call of a pinned function. Inside another, it goes on with that one's count."""
-    _follow_checkpoints()
     outer, count = _local.mode, keys.current_count() if start is None else None
     # Dynamo would trace a function mode. Only a GPU has fused attention with dropout.
     attention = _UnfusedAttention() if eager and torch.cuda.is_initialized() else nullcontext()
+    checkpoints = _following_checkpoints() if outer is None else nullcontext()
     with paused(), keys.counting(start) if count is None else nullcontext(count) as count:
         try:
-            with attention, _LooseDraws(count) as _local.mode:
+            with checkpoints, attention, _LooseDraws(count) as _local.mode:
                 yield
         finally:
             _local.mode = outer
@@ -102,7 +100,7 @@ def philox_call(*, eager: bool, start: keys.Position | None = None) -> Iterator[
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """PinnedFunction code has its draws pinned already, and should not pay for a dispatch mode."""
+    """Leave the dispatch mode for a block of compiled code, whose draws are pinned already."""
     mode = _local.mode
     if mode is None or mode.paused:
         yield
@@ -134,19 +132,16 @@ def _recomputable(function: Callable[..., Any], runs_forward: bool) -> Callable[
     return recompute
 
 
-@cache
-def _follow_checkpoints() -> None:
-    """Once and for good. Outside a pinned call, checkpoints are left as they are."""
+def _non_reentrant(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(_recomputable(function, runs_forward=False), *args, **kwargs)
 
-    def following(original: Any, runs_forward: bool) -> Any:
-        @wraps(original)
-        def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return original(_recomputable(function, runs_forward), *args, **kwargs)
 
-        return follow
+def _reentrant(apply: Any, kind: type, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return apply(kind, _recomputable(function, runs_forward=True), *args, **kwargs)
 
-    name = "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(checkpoint, f"{name}_impl")
-    setattr(checkpoint, name, following(getattr(checkpoint, name), runs_forward=False))
-    reentrant: Any = checkpoint.CheckpointFunction
-    reentrant.apply = staticmethod(following(reentrant.apply, runs_forward=True))
+
+@contextmanager
+def _following_checkpoints() -> Iterator[None]:
+    reentrant = checkpoint.CheckpointFunction
+    with patched(checkpoint, _NON_REENTRANT, _non_reentrant), patched(reentrant, "apply", _reentrant):
+        yield

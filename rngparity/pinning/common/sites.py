@@ -5,24 +5,33 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from rngparity.compat.patches import shared
 from rngparity.core.draws import Line
 from rngparity.pinning.common.layouts import Layout, laid_out, layout_of
 from rngparity.pinning.common.refusals import Unpinnable, refusal
 from rngparity.pinning.common.substitution import EagerDraws, PhiloxDraws
+from rngparity.tracing.catalogue import ATTENTIONS
+from rngparity.tracing.kernels import OutOfSight
 
 Layouts = Sequence[Layout | None]
 """One for each leaf of a call's arguments."""
 
-ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
-
-_SITES: dict[str, "PinnedSite"] = {}  # graphs and traces can hold only plain values, so they hold names
+NAMED: WeakValueDictionary[str, Any] = WeakValueDictionary()
+"""Graphs and traces hold only plain values, so they name what they need. Their owners keep it alive."""
 _numbers = itertools.count()
+
+
+def register(kind: str, thing: Any) -> str:
+    name = f"{kind} {next(_numbers)}"
+    NAMED[name] = thing
+    return name
 
 
 def _is_plain(leaf: Any) -> bool:
@@ -40,10 +49,12 @@ def layouts_of(args: Any, kwargs: Any) -> Layouts:
 
 @dataclass(frozen=True)
 class PinnedSite:
-    """Attributes:
-    draws: Under "philox", the numbers of its draws, counted from the first of its graph.
-    layouts: Under "eager", how eager lays out its arguments.
-    writes: It overwrites its first argument.
+    """One random call, as the compiled program makes it.
+
+    Attributes:
+        draws: Under "philox", the numbers of its draws, counted from the first of its graph.
+        layouts: Under "eager", how eager lays out its arguments.
+        writes: It overwrites its first argument.
     """
 
     op: str
@@ -55,16 +66,11 @@ class PinnedSite:
     layouts: Layouts = ()
     writes: bool = False
 
-    def register(self) -> str:
-        name = f"{self.op} {next(_numbers)}"
-        _SITES[name] = self
-        return name
-
     @contextmanager
     def refusing(self) -> Iterator[None]:
         try:
             yield
-        except Unpinnable as reason:
+        except (Unpinnable, OutOfSight) as reason:
             raise refusal(self.op, self.line, reason) from None
 
     def run(self, state: Tensor, args: Any, kwargs: Any, layouts: Layouts) -> tuple[Any, Tensor]:
@@ -108,16 +114,16 @@ class PinnedSite:
 
 def unfused_attention(op: str) -> Any:
     """A fused attention kernel would keep its mask to itself."""
-    return sdpa_kernel(SDPBackend.MATH) if op in ATTENTIONS else nullcontext()
-
-
-def site_named(name: str) -> PinnedSite:
-    return _SITES[name]
+    return (
+        shared("unfused attention", lambda: sdpa_kernel(SDPBackend.MATH))
+        if op in ATTENTIONS
+        else nullcontext()
+    )
 
 
 def pinned_call(name: str, state: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """What stands for a random call in a graph. Under "eager" it gives the next state as well."""
-    site = _SITES[name]
+    site: PinnedSite = NAMED[name]
     result, state = site.run(state, args, kwargs, site.layouts)
     return result if site.streams == "philox" else (result, state)
 

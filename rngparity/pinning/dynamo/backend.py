@@ -1,11 +1,9 @@
-"""A `torch.compile` backend that pins each graph, and hands it to another. Uses private Dynamo names."""
+"""A `torch.compile` backend that pins each graph, and hands it to another."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +12,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_map_only
 
+from rngparity.compat.patches import patched
 from rngparity.core.errors import UsageError
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.loose_draws import paused
@@ -45,9 +44,7 @@ def streams_being_traced() -> str | None:
 
 
 class PinningBackend:
-    """Attributes:
-    sees_calls: `pin` stands around each call, so that graph breaks do no harm.
-    """
+    """Pins each graph for `inner`. If it `sees_calls`, `pin` wraps each call, so graph breaks do no harm."""
 
     def __init__(self, inner: Backend, streams: str, *, sees_calls: bool) -> None:
         self.inner, self.streams, self.sees_calls = inner, streams, sees_calls
@@ -57,11 +54,8 @@ class PinningBackend:
                 setattr(self, name, getattr(inner, name))
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
-        if (
-            self.streams == "philox"
-            and not self.sees_calls
-            and not InstructionTranslator.current_tx().one_graph
-        ):
+        needs_one_graph = self.streams == "philox" and not self.sees_calls
+        if needs_one_graph and not InstructionTranslator.current_tx().one_graph:
             raise UsageError(
                 "a backend sees graphs, not calls, so with streams='philox' it needs fullgraph=True; "
                 "rngparity.pin takes functions with graph breaks"
@@ -174,15 +168,12 @@ class _CompiledGraph:
 
 @contextmanager
 def pinning_compiles(streams: str) -> Iterator[list[PinningBackend]]:
-    """Whoever calls `torch.compile` in the block, and with whichever backend, gets it pinned."""
-    optimize, thread = torch._dynamo.optimize, threading.get_ident()
+    """Pin each `torch.compile` that this thread calls in the block, whatever its backend."""
     made: list[PinningBackend] = []
 
-    def optimize_pinned(backend: Any = "inductor", **options: Any) -> Any:
-        if threading.get_ident() == thread:
-            backend = PinningBackend(lookup_backend(backend), streams, sees_calls=True)
-            made.append(backend)
-        return optimize(backend, **options)
+    def optimize_pinned(optimize: Any, /, backend: Any = "inductor", **options: Any) -> Any:
+        made.append(PinningBackend(lookup_backend(backend), streams, sees_calls=True))
+        return optimize(made[-1], **options)
 
-    with patch.object(torch._dynamo, "optimize", optimize_pinned):
+    with patched(torch._dynamo, "optimize", optimize_pinned):
         yield made

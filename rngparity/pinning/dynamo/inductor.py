@@ -8,6 +8,7 @@ unimplemented.
 
 import math
 from collections.abc import Sequence
+from functools import partialmethod
 from string import Template
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.utils import sympy_dot
 from torch._inductor.virtualized import V, ops
 
+from rngparity.compat.patches import patch_for_good
 from rngparity.pinning.common.philox_stream import (
     KEY_STEPS,
     MULTIPLIERS,
@@ -89,20 +91,15 @@ def _generate(key: Any, offset: Any, position: Any, dtype: torch.dtype) -> str:
     return " ".join(code.split())
 
 
-def _teach(overrides: Any) -> None:
-    inherited = overrides.inline_asm_elementwise
-
-    def inline_asm_elementwise(self: Any, *inputs: Any, asm: str, **options: Any) -> Any:
-        if asm != _ASM_NAME:
-            return inherited(self, *inputs, asm=asm, **options)
-        key, offset, position = inputs
-        return _generate(key, offset, position, options["dtype"])
-
-    overrides.inline_asm_elementwise = inline_asm_elementwise
+def _inline_asm(inherited: Any, overrides: Any, *inputs: Any, asm: str, **options: Any) -> Any:
+    if asm != _ASM_NAME:
+        return inherited(overrides, *inputs, asm=asm, **options)
+    key, offset, position = inputs
+    return _generate(key, offset, position, options["dtype"])
 
 
-_teach(CppOverrides)
-_teach(CppVecOverrides)
+patch_for_good(CppOverrides, "inline_asm_elementwise", _inline_asm)
+patch_for_good(CppVecOverrides, "inline_asm_elementwise", _inline_asm)
 
 
 class _Integer:
@@ -115,20 +112,11 @@ class _Integer:
         operand = other.value if isinstance(other, _Integer) else ops.constant(other, torch.int64)
         return _Integer(getattr(ops, op)(self.value, operand))
 
-    def __add__(self, other: "_Integer | int") -> "_Integer":
-        return self._with("add", other)
-
-    def __mul__(self, other: int) -> "_Integer":
-        return self._with("mul", other)
-
-    def __and__(self, other: int) -> "_Integer":
-        return self._with("bitwise_and", other)
-
-    def __xor__(self, other: "_Integer") -> "_Integer":
-        return self._with("bitwise_xor", other)
-
-    def __rshift__(self, other: int) -> "_Integer":
-        return self._with("bitwise_right_shift", other)
+    __add__ = partialmethod(_with, "add")
+    __mul__ = partialmethod(_with, "mul")
+    __and__ = partialmethod(_with, "bitwise_and")
+    __xor__ = partialmethod(_with, "bitwise_xor")
+    __rshift__ = partialmethod(_with, "bitwise_right_shift")
 
     def choose(self, if_zero: "_Integer", otherwise: "_Integer") -> "_Integer":
         return _Integer(ops.where(self._with("eq", 0).value, if_zero.value, otherwise.value))

@@ -1,8 +1,7 @@
 """The operators that pinned traces call, and how nvFuser is to fuse them."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,26 +10,23 @@ from thunder.core.compile_data import get_compile_data
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import IntegerProxy, TensorProxy
 from thunder.core.trace import from_trace
-from thunder.executors import nvfuserex_impl
 from thunder.executors.torch_compile import torch_compile_ex
 from thunder.executors.torchex import ex as torch_executor
 from thunder.extend import ImplInfo, get_executor
 from torch import Tensor
 
+from rngparity.compat.patches import patch_for_good
 from rngparity.pinning.common.philox_stream import philox
 from rngparity.pinning.common.recipes import PhiloxSource
+from rngparity.pinning.common.sites import NAMED
+
+if _HAS_NVFUSER := get_executor("nvfuser") is not None:
+    from thunder.executors import nvfuserex_impl as nvfuser
 
 
-def adjust_fusing(draws: Collection[Any], key_reader: str) -> None:
-    """Once and for good. A trace with neither these draws nor that operator is fused as before."""
-    executor = nvfuserex_impl.ex
-    executor.fusion_pass = partial(_with_keys_read_early, executor.fusion_pass, key_reader)
-    nvfuserex_impl.create_fd = partial(_with_padded_draws_cut, nvfuserex_impl.create_fd, draws)
-
-
-def _with_keys_read_early(fusion_pass: Callable[[Any], Any], key_reader: str, trace: Any) -> Any:
+def _with_keys_read_early(fusion_pass: Callable[[Any], Any], trace: Any) -> Any:
     """Only neighbours are fused, so a key that is read just before each draw would part them all."""
-    symbols = trace.bound_symbols
+    symbols, key_reader = trace.bound_symbols, f"run_{_seed_and_offset.name}"
     if not any(symbol.sym.name == key_reader for symbol in symbols):
         return fusion_pass(trace)
     made_at: dict[str, int] = {}
@@ -44,9 +40,7 @@ def _with_keys_read_early(fusion_pass: Callable[[Any], Any], key_reader: str, tr
     return fusion_pass(hoisted)
 
 
-def _with_padded_draws_cut(
-    create_fusion: Callable[..., Any], draws: Collection[Any], symbols: Sequence[Any], *rest: Any
-) -> Any:
+def _with_padded_draws_cut(create_fusion: Callable[..., Any], symbols: Sequence[Any], *rest: Any) -> Any:
     """nvFuser would zero the edges of a draw that it pads, as `programs.fusion.shielded` describes."""
     padded: set[str] = set()
     for symbol in reversed(symbols):
@@ -55,16 +49,24 @@ def _with_padded_draws_cut(
             padded.update(operand.name for operand in symbol.flat_proxy_args)
 
     def shielded(symbol: Any) -> Any:
-        is_padded_draw = symbol.sym in draws and symbol.output.name in padded
+        is_padded_draw = symbol.sym in (_native_uniform, _native_normal) and symbol.output.name in padded
         return symbol.from_bsym(kwargs=symbol.kwargs | {"cut": True}) if is_padded_draw else symbol
 
     return create_fusion(list(map(shielded, symbols)), *rest)
 
 
+def _keep_alive(symbol: Any) -> None:
+    """What the first argument names joins the globals of the compiled trace, whether forward or backward."""
+    if isinstance(name := symbol.args[0], str) and name in NAMED:
+        symbol._call_ctx = {**(symbol._call_ctx or {}), name: NAMED[name]}
+
+
 def operator(name: str, meta: Callable[..., Any], run: Callable[..., Any], *, constant: bool = True) -> Any:
     """A primitive that the torch executor runs, whichever others are listed. A constant has no gradient."""
-    symbol = prims.make_prim(f"rngparity.{name}", name, meta=meta)
-    implementation = torch_executor.register_operator(f"run_{name}", meta=meta, fn=run)
+    symbol = prims.make_prim(f"rngparity.{name}", name, meta=meta, _bind_postprocess=_keep_alive)
+    implementation = torch_executor.register_operator(
+        f"run_{name}", meta=meta, fn=run, bind_postprocess=_keep_alive
+    )
     torch_executor.register_implementation(symbol, implementation, checker=lambda *_, **__: True)
     if constant:
         transforms.nondifferentiable_vjp_symbols.add(symbol.id)
@@ -108,14 +110,7 @@ def _explicit(name: str, normal: bool) -> Any:
         return philox(torch.tensor([seed, offset], device=device), 0, shape, dtype, normal)
 
     def translate(
-        shape: Any,
-        device: str,
-        dtype: torch.dtype,
-        *,
-        seed: Any,
-        offset: Any,
-        cut: bool = False,
-        **context: Any,
+        shape: Any, device: str, dtype: torch.dtype, *, seed: Any, offset: Any, **context: Any
     ) -> Any:
         fd = context["fd"]
         low, high, seed, offset, *sizes = (
@@ -125,12 +120,10 @@ def _explicit(name: str, normal: bool) -> Any:
         nv_dtype = nvfuser.lcdtype_to_nvdtype(dtypes.to_dtype(dtype))
         op = fd.ops.normal if normal else fd.ops.uniform
         numbers = op(low, high, sizes, dtype=nv_dtype, rng_seed=seed, rng_offset=offset)
-        return fd.ops.segment_set(numbers) if cut else numbers
+        return fd.ops.segment_set(numbers) if context.get("cut") else numbers
 
     symbol = operator(name, meta, run)
-    if get_executor("nvfuser") is not None:
-        from thunder.executors import nvfuserex_impl as nvfuser
-
+    if _HAS_NVFUSER:
         nvfuser.register_supported(symbol, translate, lambda shape, *_, **__: 0 not in shape and bool(shape))
     return symbol
 
@@ -139,8 +132,9 @@ _native_uniform = _explicit("pinned_uniform_philox", normal=False)
 _native_normal = _explicit("pinned_normal_philox", normal=True)
 
 
-if get_executor("nvfuser") is not None:
-    adjust_fusing((_native_uniform, _native_normal), f"run_{_seed_and_offset.name}")
+if _HAS_NVFUSER:
+    patch_for_good(nvfuser.ex, "fusion_pass", _with_keys_read_early)
+    patch_for_good(nvfuser, "create_fd", _with_padded_draws_cut)
 
 
 def _run_check(holds: Tensor, message: str) -> Tensor:

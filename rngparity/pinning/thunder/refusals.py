@@ -1,4 +1,4 @@
-"""Draws that a Thunder trace does not hold, and so cannot be pinned. Uses private Thunder names."""
+"""Draws that a Thunder trace does not hold, and so cannot be pinned."""
 
 import random
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from thunder.core import interpreter, jit_ext
 from thunder.core.compile_data import get_compile_data
 from thunder.extend import TemporaryExecutor
 
+from rngparity.compat.patches import patch_for_good
 from rngparity.core.draws import Line
 from rngparity.pinning.common.refusals import HIDDEN_DRAW, refusal
 from rngparity.tracing.calls import is_standard_library
@@ -35,8 +36,7 @@ def _is_the_programs(file: str) -> bool:
 
 @cache
 def refuse_python_draws(transform: type) -> None:
-    """Once and for good. A function that lacks the transform is traced as before."""
-    find_lookaside = jit_ext.general_jit_lookaside
+    """Refuse Python's draws and seeding in the functions that have this kind of transform."""
 
     def refuse(function: Any, reason: str, *_: Any, **__: Any) -> Any:
         frames = reversed(interpreter.get_interpreterruntimectx().frame_stack)
@@ -44,13 +44,13 @@ def refuse_python_draws(transform: type) -> None:
         line = Line(frame.code.co_filename, frame.positions.lineno) if frame.positions else None
         return interpreter.do_raise(refusal(name_of(function), line, reason))
 
-    def lookaside(function: Any, *args: Any, **kwargs: Any) -> Any:
+    def lookaside(find_lookaside: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         reason = _objection(function)
         if reason and any(isinstance(each, transform) for each in get_compile_data().transforms):
             return partial(refuse, function, reason)
         return find_lookaside(function, *args, **kwargs)
 
-    jit_ext.general_jit_lookaside = lookaside
+    patch_for_good(jit_ext, "general_jit_lookaside", lookaside)
 
 
 def _watched(function: Callable[..., Any], symbol: Any, *args: Any, **kwargs: Any) -> Any:

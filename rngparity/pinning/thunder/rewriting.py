@@ -1,4 +1,4 @@
-"""Pinned draws in the place of a Thunder trace's random symbols. Uses private Thunder names.
+"""Pinned draws in the place of a Thunder trace's random symbols.
 
 Dropout, attention and Philox draws are spelled out, so that they fuse. Any other random call runs whole,
 as torch's own, and its backward pass runs it again from the same state.
@@ -6,6 +6,7 @@ as torch's own, and its backward pass runs it again from the same state.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import thunder.torch
@@ -22,17 +23,26 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_on
 
 from rngparity.pinning.common import recipes
 from rngparity.pinning.common.layouts import Layout, empty_in
-from rngparity.pinning.common.sites import Layouts, PinnedSite, pinned_call, site_named, unfused_attention
-from rngparity.pinning.common.substitution import DrawCollector, dropout_scale
+from rngparity.pinning.common.sites import (
+    NAMED,
+    Layouts,
+    PinnedSite,
+    pinned_call,
+    register,
+    unfused_attention,
+)
+from rngparity.pinning.common.substitution import dropout_scale
 from rngparity.pinning.thunder.ops import ThunderSource, operator, proxy_like
 from rngparity.pinning.thunder.strides import fakes, to_torch
 from rngparity.tracing.catalogue import KERNELS, Given, canonical
-from rngparity.tracing.kernels import KernelCall, tensors_in
+from rngparity.tracing.decompositions import attention
+from rngparity.tracing.kernels import DrawCollector, KernelCall, tensors_in
 from rngparity.tracing.thunder_traces import Symbol
 
 _FUSED = frozenset(recipes.RECIPES) - {"multinomial", "randperm", "native_dropout", "rrelu_with_noise"}
 _TEMPLATES = ("rand", "rand_like", "randn_like", "randint_like", "exponential")
 """Calls that take only the shape of their first argument, if it is a tensor."""
+_attention = partial(attention, ones=thunder.torch.ones, torch_dtype=lambda proxy: to_torch(proxy.dtype))
 
 
 def _layouts(site: PinnedSite, choice: int | None) -> Layouts:
@@ -41,7 +51,7 @@ def _layouts(site: PinnedSite, choice: int | None) -> Layouts:
 
 
 def _run_whole(name: str, state: Tensor, choice: int | None, args: Any, kwargs: Any) -> Any:
-    site = site_named(name)
+    site = NAMED[name]
     result, after = site.run(state, args, kwargs, _layouts(site, choice))
     return *tensors_in(result), after.clone() if after is state else after
 
@@ -49,7 +59,7 @@ def _run_whole(name: str, state: Tensor, choice: int | None, args: Any, kwargs: 
 def _whole_meta(name: str, state: Any, choice: Any, args: Any, kwargs: Any) -> Any:
     with FakeTensorMode():
         args, kwargs = fakes((args, kwargs))
-        results = tensors_in(site_named(name).function(*args, **kwargs))
+        results = tensors_in(NAMED[name].function(*args, **kwargs))
     return *map(proxy_like, results), TensorProxy(like=state)
 
 
@@ -84,10 +94,8 @@ _whole_backward = operator("pinned_whole_backward", _backward_meta, _run_backwar
 def _whole_with_gradient(name: str, state: Any, choice: Any, args: Any, kwargs: Any) -> Any:
     results = _whole(name, state, choice, args, kwargs)
     grads = tuple(prims.get_grad(result) for result in _floats(results))
-    operands = _floats((args, kwargs))
-    for operand, grad in zip(
-        operands, _whole_backward(name, state, choice, args, kwargs, grads), strict=True
-    ):
+    operand_grads = _whole_backward(name, state, choice, args, kwargs, grads)
+    for operand, grad in zip(_floats((args, kwargs)), operand_grads, strict=True):
         prims.put_grad(operand, grad)
     return results
 
@@ -128,11 +136,10 @@ class Pinner:
             if symbol.sym is thunder.torch.dropout:
                 return self._dropout(args[0], Given(args, kwargs)(1, "p", default=0.5))
             kernels, proxies = kernels_of(self._site, args, kwargs)
-            if (
-                symbol.sym is thunder.torch.scaled_dot_product_attention
-                and kernels[0].kernel.family != "hidden"
-            ):
-                return self._attention(*args, **kwargs)
+            is_attention = symbol.sym is thunder.torch.scaled_dot_product_attention
+            if is_attention and kernels[0].kernel.family != "hidden":
+                dropout = partial(self._dropout, own_layout=True)
+                return _attention(*args, **kwargs, dropout=dropout)
             name = canonical(symbol.sym.name)
             if self._site.streams == "philox" and name in _FUSED:
                 (kernel,) = kernels
@@ -143,7 +150,7 @@ class Pinner:
             op = _draw if name in KERNELS and name not in ("_standard_gamma", "native_dropout") else _whole
             function = _on_copy(self._site.function) if self._site.writes else self._site.function
             site = replace(self._site, function=function, writes=False)
-            *results, self.state = op(site.register(), self.state, self._choice, args, kwargs)
+            *results, self.state = op(register(site.op, site), self.state, self._choice, args, kwargs)
             new = iter(results)
             return tree_map_only(TensorProxy, lambda _: next(new), symbol.output)
 
@@ -155,7 +162,7 @@ class Pinner:
         """The draw need not wait for `like`, nor keep it from being fused away."""
         form = (tuple(like.shape), to_torch(like.dtype), str(to_torch(like.device)))
         choice = self._choice if site.layouts is self._site.layouts else None
-        result, self.state = _template(site.register(), self.state, choice, form, args, kwargs)
+        result, self.state = _template(register(site.op, site), self.state, choice, form, args, kwargs)
         return result
 
     def _dropout(self, x: Any, p: Any, own_layout: bool = False) -> Any:
@@ -167,31 +174,13 @@ class Pinner:
             mask = self._on_template(replace(site, layouts=[None]) if own_layout else site, x, (p,), {})
         return x * mask * dropout_scale(p, dtype, self._site.device)
 
-    def _attention(self, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        given, dtype = Given(args, kwargs), query.dtype
-        mask, p, causal = given(0, "attn_mask"), given(1, "dropout_p"), given(2, "is_causal")
-        if to_torch(dtype) in (torch.float16, torch.bfloat16):  # as torch's own math kernel does
-            query, key, value = (tensor.to(torch.float32) for tensor in (query, key, value))
-        scale = kwargs.get("scale")
-        scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
-        if causal:
-            scores = thunder.torch.tril(scores, fill_value=-torch.inf)
-        if mask is None:
-            weights = scores.softmax(-1)
-        else:
-            boolean = to_torch(mask.dtype) == torch.bool
-            scores = scores.masked_fill(~mask, -torch.inf) if boolean else scores + mask
-            blind = scores.amax(-1, keepdim=True) == -torch.inf  # such a row gives zeros, not NaN
-            weights = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
-        return (self._dropout(weights, p, own_layout=True) @ value).to(dtype)
-
 
 def _on_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *args, **kwargs: function(x.clone(), *args, **kwargs)
 
 
 def _run_template(name: str, state: Tensor, choice: int | None, form: Any, args: Any, kwargs: Any) -> Any:
-    site, (shape, dtype, device) = site_named(name), form
+    site, (shape, dtype, device) = NAMED[name], form
     like = empty_in(
         _layouts(site, choice)[0] or Layout(range(len(shape))), shape, dtype, torch.device(device)
     )
@@ -201,7 +190,7 @@ def _run_template(name: str, state: Tensor, choice: int | None, form: Any, args:
 def _template_meta(name: str, state: Any, choice: Any, form: Any, args: Any, kwargs: Any) -> Any:
     with FakeTensorMode():
         like = torch.empty(fakes(form[0]), dtype=form[1], device=form[2])
-        result = site_named(name).function(like, *fakes(args), **fakes(kwargs))
+        result = NAMED[name].function(like, *fakes(args), **fakes(kwargs))
     return proxy_like(result), TensorProxy(like=state)
 
 
@@ -210,7 +199,7 @@ _template = operator("pinned_draw_like", _template_meta, _run_template)
 
 def _pinned_call_meta(name: str, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For thunderfx. It leaves to Inductor the calls for which this raises, as it would the originals."""
-    site = site_named(name)
+    site = NAMED[name]
     kind = thunder.torch._torch_to_thunder_function_map.get(site.function)
     if not isinstance(kind, SymbolKind) or prims.OpTags.AUTO_REGISTERED in (kind.tags or ()) or site.writes:
         raise NotImplementedError(f"Thunder has no {site.op} of its own")

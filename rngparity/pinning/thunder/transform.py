@@ -1,6 +1,6 @@
-"""The transform that pins a `thunder.jit` function. Uses private Thunder names, and imports Thunder."""
+"""The transform that pins a `thunder.jit` function. It imports Thunder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,14 +17,13 @@ from torch.utils._pytree import tree_leaves
 
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.refusals import refusal
-from rngparity.pinning.common.sites import Layouts, PinnedSite
+from rngparity.pinning.common.sites import NAMED, Layouts, PinnedSite, register
 from rngparity.pinning.thunder.ops import operator, proxy_like
 from rngparity.pinning.thunder.refusals import refuse_python_draws, watch_opaque_calls
 from rngparity.pinning.thunder.rewriting import Pinner, kernels_of
 from rngparity.pinning.thunder.strides import eager_layouts, to_torch, torch_functions
-from rngparity.tracing.catalogue import draws_with
 from rngparity.tracing.kernels import default_generator
-from rngparity.tracing.thunder_traces import Symbol, line_of
+from rngparity.tracing.thunder_traces import Symbol, flattened, line_of, uses_generator, with_more_inputs
 
 
 class _LayoutTable:
@@ -47,9 +46,6 @@ class _LayoutTable:
         return self._choices[strides]
 
 
-_tables: list[_LayoutTable] = []
-
-
 def _generator_state(device: str) -> Tensor:
     return default_generator(torch.device(device)).get_state()
 
@@ -61,7 +57,7 @@ def _set_generator_state(device: str, state: Tensor) -> None:
 _choose = operator(
     "pinned_layouts",
     lambda table, *_: IntegerProxy(value=None),
-    lambda table, *inputs: _tables[table].choose(inputs),
+    lambda table, *inputs: NAMED[table].choose(inputs),
 )
 _get_state = operator(
     "pinned_get_state", lambda device: proxy_like(_generator_state(device)), _generator_state
@@ -72,24 +68,6 @@ _take_key = operator(
 _set_state = thunder.executors.torchex.ex.register_operator(
     "pinned_set_state", meta=lambda device, state: None, fn=_set_generator_state, tags=[prims.OpTags.DONT_DCE]
 )
-
-
-def _is_draw(symbol: Symbol) -> bool:
-    return draws_with(symbol.sym.name, symbol.args, symbol.kwargs)
-
-
-def _holds_draw(symbol: Symbol) -> bool:
-    return _is_draw(symbol) or any(map(_holds_draw, symbol.subsymbols))
-
-
-def _flattened(symbol: Symbol) -> Iterator[Symbol]:
-    if _is_draw(symbol) or not _holds_draw(symbol):
-        yield symbol
-        return
-    for part in symbol.subsymbols:
-        if part.source_positions is None:
-            part.source_filename, part.source_positions = symbol.source_filename, symbol.source_positions
-        yield from _flattened(part)
 
 
 class PinTransform(Transform):  # type: ignore[misc]
@@ -113,11 +91,11 @@ class PinTransform(Transform):  # type: ignore[misc]
         return trace
 
     def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
-        *symbols, last = (part for symbol in trace.bound_symbols for part in _flattened(symbol))
+        *symbols, last = (symbol for symbol, _ in flattened(trace.bound_symbols))
         sites: dict[int, PinnedSite] = {}
         draws = 0
         for position, symbol in enumerate(symbols):
-            if _is_draw(symbol) and (site := self._site(symbol, draws)).draws:
+            if uses_generator(symbol) and (site := self._site(symbol, draws)).draws:
                 sites[position], draws = site, site.draws.stop
         if not sites and self.streams == "eager":
             return prologue, trace, epilogue
@@ -133,14 +111,12 @@ class PinTransform(Transform):  # type: ignore[misc]
                 choice, states = None, {None: _take_key(draws)}
             else:
                 inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
-                _tables.append(
-                    table := _LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
-                )
+                table = _LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
                 sites = {
                     i: replace(sites[i], layouts=known)  # type: ignore[arg-type]
                     for i, known in zip(sites, table.layouts, strict=True)
                 }
-                choice = _choose(len(_tables) - 1, *inputs)
+                choice = _choose(register("layouts", table), *inputs)
                 states = {device: _get_state(device) for device in {str(s.device): 0 for s in sites.values()}}
             for position in range(unpacked, len(symbols)):
                 if position not in sites:
@@ -178,13 +154,8 @@ def _replacement(trace: Any, symbol: Symbol, site: PinnedSite, pinner: Pinner) -
 
 
 def _taking_states(epilogue: Any, states: dict[Any, Any]) -> Any:
-    longer = from_trace(epilogue)
-    longer.bound_symbols = epilogue.bound_symbols[:-1]
+    longer, received = with_more_inputs(epilogue, "pinned_state", [{"like": s} for s in states.values()])
     with tracectx(longer):
-        received = [TensorProxy(f"pinned_state{i}", like=state) for i, state in enumerate(states.values())]
-        longer.args = (*epilogue.args, *received)
-        longer._siginfo = type(epilogue.siginfo())(epilogue.siginfo().name)
-        longer._siginfo.args = [*epilogue.siginfo().args, *((proxy.name, None) for proxy in received)]
         for device, state in zip(states, received, strict=True):
             if device is not None:
                 _set_state(device, state)

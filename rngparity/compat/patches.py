@@ -1,0 +1,96 @@
+"""Changing upstream's code or settings for the length of a block, safely across threads."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Hook = Callable[..., Any]
+"""Runs in the place of a function. It is given that function, and then the arguments of the call."""
+
+PERMANENT = {
+    "general_jit_lookaside": "Thunder calls no method of `pin_transform` before it traces",
+    "fusion_pass": "Thunder fuses when it likes, and `pin_backend` and `pin_transform` see no calls",
+    "create_fd": "nvFuser builds a fusion on its first run, which for backward follows the pinned call",
+    "inline_asm_elementwise": "it is the C++ of our own op, and Inductor compiles backward after the call",
+}
+"""The patches that must stay once they are made, and why. Each leaves alone whatever is not pinned.
+
+Entering our own ops in the tables of torch, Inductor and Thunder is for good too, but patches nothing.
+"""
+
+_lock = threading.RLock()
+_changes: dict[Hashable, tuple[ExitStack, Any]] = {}
+_blocks: Counter[Hashable] = Counter()
+
+
+@contextmanager
+def shared(key: Hashable, change: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+    """A change to the whole process. The first block with this key enters it, and the last one leaves it."""
+    with _lock:
+        if key not in _changes:
+            stack = ExitStack()
+            _changes[key] = stack, stack.enter_context(change())
+        _blocks[key] += 1
+    try:
+        yield _changes[key][1]
+    finally:
+        with _lock:
+            _blocks[key] -= 1
+            if not _blocks[key]:
+                del _blocks[key]
+                _changes.pop(key)[0].close()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Another value for an attribute. Where threads can overlap, use it under `shared` or a lock."""
+    was_own, original = name in vars(owner), vars(owner).get(name, getattr(owner, name))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in vars(owner) and not was_own:  # it hides an inherited attribute
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextmanager
+def patched(owner: Any, name: str, hook: Hook, *, all_threads: bool = False) -> Iterator[None]:
+    """Send this thread's calls of a function or method to `hook`. The innermost block's hook runs first."""
+    entry = (None if all_threads else threading.get_ident(), hook)
+    with shared((id(owner), name), partial(_dispatching, owner, name)) as hooks:
+        hooks.append(entry)
+        try:
+            yield
+        finally:
+            hooks.remove(entry)
+
+
+def patch_for_good(owner: Any, name: str, hook: Hook) -> None:
+    assert name in PERMANENT, f"say in PERMANENT why the patch of {name} cannot end"
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs)))
+
+
+@contextmanager
+def _dispatching(owner: Any, name: str) -> Iterator[list[tuple[int | None, Hook]]]:
+    hooks: list[tuple[int | None, Hook]] = []
+    found = getattr(owner, name)
+    is_classmethod = isinstance(owner, type) and getattr(found, "__self__", None) is owner
+    original = found.__func__ if is_classmethod else found
+
+    @wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        own = [hook for thread, hook in hooks.copy() if thread in (None, threading.get_ident())]
+        inner = original
+        for hook in own[:-1]:
+            inner = partial(hook, inner)
+        return own[-1](inner, *args, **kwargs) if own else original(*args, **kwargs)
+
+    with replaced(owner, name, classmethod(dispatch) if is_classmethod else dispatch):
+        yield hooks
