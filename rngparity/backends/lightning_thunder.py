@@ -1,4 +1,4 @@
-"""Thunder's executors. Uses private Thunder names, and imports Thunder only when one of them runs."""
+"""Thunder's executors. Thunder is imported only when one of them runs."""
 
 import json
 from collections.abc import Callable
@@ -85,7 +85,7 @@ def _without_nvfuser() -> tuple[Executor, str]:
 
 
 def _if_unfused(jitted: Any) -> str | None:
-    """Thunder says nothing when nvFuser gets no tensor that it takes."""
+    """A warning if nvFuser got no tensor that it takes, of which Thunder says nothing."""
     coverage = _fused("nvFuser", jitted, Observation())
     return None if coverage.compiled else f"{coverage.summary}; it takes CUDA tensors only"
 

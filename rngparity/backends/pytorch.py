@@ -80,10 +80,8 @@ def inductor_fallback(label: str, **options: Any) -> Executor:
     from torch._inductor import list_mode_options
 
     # torch.compile takes a mode or options, never both.
-    settings = list_mode_options(options.pop("mode", None) or "default") | (
-        options.pop("options", None) or {}
-    )
-    options["options"] = settings | {"fallback_random": True}
+    settings = list_mode_options(options.pop("mode", None) or "default")
+    options["options"] = settings | (options.get("options") or {}) | {"fallback_random": True}
     spelled = ', options={{"fallback_random": True}}'
     return _torch_compile("inductor_fallback", label, spelled, {"backend": "inductor"}, options)
 

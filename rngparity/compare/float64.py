@@ -70,9 +70,9 @@ def _default_float64() -> Iterator[None]:
 @contextmanager
 def _float64_kernels() -> Iterator[None]:
     """Steers composite ops away from the fused kernels that have no float64."""
-    kernels = (
-        [SDPBackend.MATH] if torch.cuda.is_initialized() else [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION]
-    )
+    kernels = [SDPBackend.MATH]
+    if not torch.cuda.is_initialized():
+        kernels.append(SDPBackend.FLASH_ATTENTION)
     mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
     torch._C._set_mkldnn_enabled(False)
     torch._C._set_cudnn_enabled(False)

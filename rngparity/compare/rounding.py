@@ -42,7 +42,7 @@ class _Rounding(Enum):
 
 @cache
 def _rounding_of(op: Any) -> _Rounding:
-    """Ops that only move or choose values must stay exact, or `x == x.max()` would break."""
+    """How the op rounds. One that only moves or chooses values stays exact, or `x == x.max()` would break."""
     name = canonical(name_of(op))
     if name in _EXACT or getattr(op, "is_view", True):
         return _Rounding.EXACT
@@ -115,14 +115,11 @@ class Jitter(TorchDispatchMode):
         return result
 
     def _with_terms_moved(self, op: Any, args: list[Any]) -> list[Any]:
-        """One factor of a product is enough. Kernels sum 16-bit terms in float32."""
-        first = int(name_of(op).startswith(("add", "badd")))
-        operand = args[first] if len(args) > first else None
-        if (
-            isinstance(operand, Tensor)
-            and operand.dtype in (torch.float32, torch.float64)
-            and _floats([operand])
-        ):
+        """The arguments, with one factor jittered. Kernels sum 16-bit terms in float32."""
+        first = 1 if name_of(op).startswith(("add", "badd")) else 0
+        operand: Any = args[first] if len(args) > first else None
+        is_wide = isinstance(operand, Tensor) and operand.dtype in (torch.float32, torch.float64)
+        if is_wide and _floats([operand]):
             args[first] = moved = operand.clone()
             places = torch.arange(moved.numel(), dtype=_BITS[moved.itemsize], device=moved.device)
             self._move(moved, 1.0, True, places.view(moved.shape))
@@ -153,7 +150,7 @@ Measured = Mapping[str, Tensor]
 
 
 class Noise:
-    """Runs are made as they are needed, and only their distances are kept.
+    """How far rounding can move the values of a run. Jittered runs are made as they are needed.
 
     `run` repeats the run that gave `plain` under a jitter. Noises with different salts jitter differently.
     """

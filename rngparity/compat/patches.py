@@ -16,8 +16,11 @@ PERMANENT = {
     "fusion_pass": "Thunder fuses when it likes, and `pin_backend` and `pin_transform` see no calls",
     "create_fd": "nvFuser builds a fusion on its first run, which for backward follows the pinned call",
     "inline_asm_elementwise": "it is the C++ of our own op, and Inductor compiles backward after the call",
+    "profile_guard_manager": "it is made only in the fuzzer's own workers, which it spares needless work",
+    "_get_dynamo_config_for_logging": "likewise",
+    "_scrubbed_inductor_config_for_logging": "likewise",
 }
-"""The patches that must stay once they are made, and why. Each leaves alone whatever is not pinned.
+"""The patches that must stay once they are made, and why. Those of pinning leave unpinned code alone.
 
 Entering our own ops in the tables of torch, Inductor and Thunder is for good too, but patches nothing.
 """
@@ -72,6 +75,7 @@ def patched(owner: Any, name: str, hook: Hook, *, all_threads: bool = False) -> 
 
 
 def patch_for_good(owner: Any, name: str, hook: Hook) -> None:
+    """Send every thread's calls to `hook` from now on."""
     assert name in PERMANENT, f"say in PERMANENT why the patch of {name} cannot end"
     original = getattr(owner, name)
     setattr(owner, name, wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs)))

@@ -39,7 +39,7 @@ class RecordedCall:
 
 
 class CallGraph(TorchFunctionMode):
-    """Sizes, and numbers that Python reads, become constants. Tensors from outside become arguments."""
+    """Records the calls. Outside tensors become arguments; sizes and numbers that Python reads, constants."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class CallGraph(TorchFunctionMode):
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}  # holds each tensor, or its id would be reused
 
     def argument(self, value: Tensor) -> fx.Node:
-        """The arguments of the graph's function come in the order of `arguments`."""
+        """A new argument of the graph's function, after those in `arguments`."""
         before = next(reversed(self.arguments), None)
         with self.graph.inserting_after(before) if before else self.graph.inserting_before():
             node = self.graph.placeholder(f"argument{len(self.arguments)}")
@@ -75,9 +75,9 @@ class CallGraph(TorchFunctionMode):
         node = last = self._call(func, op, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
         for position, tensor in enumerate(result) if isinstance(result, tuple | list) else [(None, result)]:
             if isinstance(tensor, Tensor):
-                last = (
-                    node if position is None else self.graph.call_function(operator.getitem, (node, position))
-                )
+                last = node
+                if position is not None:
+                    last = self.graph.call_function(operator.getitem, (node, position))
                 if not tensor.requires_grad and not torch.is_grad_enabled() and not written:
                     last = self.graph.call_method("detach", (last,))
                 self._nodes[id(tensor)] = (tensor, last)

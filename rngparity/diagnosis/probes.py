@@ -18,8 +18,8 @@ from rngparity.tracing.catalogue import CALLS, canonical, name_of
 from rngparity.tracing.kernels import tensors_in
 from rngparity.tracing.recording import RecordedKernel
 
-SIDE = 256
-SIZE = SIDE * SIDE
+WIDTH = 256
+SIZE = WIDTH * WIDTH
 """How many numbers a probe makes of each kind in one call."""
 _MOST_PROBABILITIES = 2**22
 
@@ -42,7 +42,8 @@ class DrawKind:
 
 
 def _tiled(tensor: Tensor) -> Tensor:
-    return tensor.detach().flatten()[:SIZE].repeat(-(-SIZE // tensor.numel()))[:SIZE].view(SIDE, SIDE).clone()
+    flat = tensor.detach().flatten()[:SIZE]
+    return flat.repeat(-(-SIZE // tensor.numel()))[:SIZE].view(WIDTH, WIDTH).clone()
 
 
 def _rows(tensor: Tensor, per_row: int) -> Tensor:
@@ -74,7 +75,7 @@ class _Spelling:
 
 
 def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
-    """None if the draw is too well hidden to be made on its own."""
+    """The way to make this draw on its own, or None if it is too well hidden."""
     draw, kernel, name = recorded.draw, recorded.kernel, canonical(recorded.call.name)
     given, spelling = recorded.call.given, _Spelling()
     operand = next(iter(tensors_in((given.args, given.kwargs))), None)
@@ -87,8 +88,8 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
     if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
         p = given(4 if name.startswith("scaled") else 10, "dropout_p")
         # Uniform weights times a diagonal of values give the mask.
-        zeros, values = f"(x * 0).to(dtype).view(1, 1, {SIDE}, {SIDE})", f"(x.tril() - x.tril(-1)) * {SIDE}"
-        args = [zeros, zeros, f"({values}).to(dtype).view(1, 1, {SIDE}, {SIDE})"]
+        shaped = f".to(dtype).view(1, 1, {WIDTH}, {WIDTH})"
+        args = [f"(x * 0){shaped}", f"(x * 0){shaped}", f"((x.tril() - x.tril(-1)) * {WIDTH}){shaped}"]
         call = spelling.call(F.scaled_dot_product_attention, args, {"dropout_p": repr(p)})
         return kind(f"{call}[0, 0]", shows_stream=False)
     if kernel.kernel.family == "hidden":
@@ -112,17 +113,16 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
     for key in ("out", "generator", "requires_grad", "memory_format", "inplace", "layout", "pin_memory"):
         kwargs.pop(key, None)
 
-    size, parameters = f"({SIDE}, {SIDE})", list[Tensor]()
+    size, parameters = f"({WIDTH}, {WIDTH})", list[Tensor]()
     applies = "dropout" in name or "rrelu" in name
-    channels = {"dropout1d": 1, "dropout3d": 3}.get(name, 2 * ("dropout2d" in name or "feature" in name))
+    is_2d = "dropout2d" in name or "feature" in name
+    channels = 2 if is_2d else {"dropout1d": 1, "dropout3d": 3}.get(name, 0)
     reads_self = kernel.reads_self or (name == "normal" and not name_of(function).endswith("_"))
 
     def text(position: int | str, value: Any) -> str:
         if isinstance(value, Tensor) and position == 0 and applies:
-            return (
-                f"({'-' * ('rrelu' in name)}x * 1).to(dtype)"
-                + f".view({SIDE}, {SIDE}{', 1' * channels})" * bool(channels)
-            )
+            operand = "(-x * 1).to(dtype)" if "rrelu" in name else "(x * 1).to(dtype)"
+            return f"{operand}.view({WIDTH}, {WIDTH}{', 1' * channels})" if channels else operand
         if isinstance(value, Tensor) and position == 0 and not reads_self:
             return "torch.empty_like(x, dtype=dtype)" if name_of(function).endswith("_") else "x.to(dtype)"
         if isinstance(value, Tensor) and name in ("multinomial", "_sample_dirichlet"):
@@ -131,9 +131,8 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
             parameters.append(_tiled(value.broadcast_to(draw.shape)))
             return spelling.name(parameters[-1])
         if isinstance(value, Tensor):
-            return spelling.name(
-                value.detach().clone().expand(SIDE, SIDE) if position == 0 else value.detach()
-            )
+            scalar = value.detach()
+            return spelling.name(scalar.clone().expand(WIDTH, WIDTH) if position == 0 else scalar)
         if isinstance(value, Sequence) and not isinstance(value, str):
             return size
         return "dtype" if value is dtype else "x.device" if position == "device" else spelling.name(value)
@@ -146,8 +145,9 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
     elif operand is None and kernel.device.type != "cpu":  # the program may have relied on a default device
         keywords["device"] = "x.device"
     has_tensors = any(isinstance(value, Tensor) for value in spelling.constants.values())
+    call = spelling.call(function, texts, keywords)
     return kind(
-        spelling.call(function, texts, keywords) + f".reshape{size}" * bool(channels),
+        f"{call}.reshape{size}" if channels else call,
         shows_stream=not applies and name != "randperm",
         parameter=parameters[0] if parameters else None,
         site=f"{draw.file}:{draw.line}" if has_tensors else "",
@@ -173,8 +173,8 @@ def probe_function(kinds: Sequence[DrawKind], dtypes: Sequence[torch.dtype]) -> 
 def probing(
     trial: Trial, kinds: Sequence[DrawKind], device: torch.device, dtypes: Sequence[torch.dtype] | None = None
 ) -> Iterator[Trial]:
-    """A trial of the probe under the same executor. DrawKind n is its "output n"."""
+    """A trial of the probe under the same executor. Kind n is its "output n"."""
     fn = probe_function(kinds, dtypes or [kind.dtype for kind in kinds])
-    ones = torch.ones(SIDE, SIDE, dtype=torch.float32, device=device)
+    ones = torch.ones(WIDTH, WIDTH, dtype=torch.float32, device=device)
     with reference_for(fn, [((ones,), {})], trial.reference.seed) as reference:
         yield trial.for_probe(reference)

@@ -1,8 +1,7 @@
 """Snapshot, seed and restore every CUDA device's generator without starting CUDA.
 
-This file uses private names of `torch.cuda`. Until CUDA starts there are no generators, only calls
-that wait for them: first those in `_queued_calls`, in order, then the latest seeding calls, which
-`_lazy_seed_tracker` holds apart. So until then a block waits in the same queue:
+Until CUDA starts there are no generators, only calls that wait for them: first those in `_queued_calls`,
+then the latest seeding calls, which `_lazy_seed_tracker` holds apart. So a block waits in the same queue:
 
     earlier calls, [earlier seeding + snapshot], [seed], calls made in the block, seeding in the block
 
@@ -37,7 +36,7 @@ class _Snapshot:
 
 
 class CudaBlock:
-    """The CUDA side of one guarded block. Creating it takes the snapshot, now or when CUDA starts.
+    """The CUDA part of one guarded block. Creating it takes the snapshot, now or when CUDA starts.
 
     Each method holds torch's lock, so another thread cannot start CUDA between the test and the act.
     """
@@ -105,7 +104,5 @@ def _detach_seeding() -> Any:
 
 
 def _only_sets_state(call: Callable[[], None]) -> bool:
-    return (
-        getattr(call, "__func__", None) is CudaBlock._reset
-        or getattr(call, "__module__", None) == "torch.cuda.random"
-    )
+    is_our_reset = getattr(call, "__func__", None) is CudaBlock._reset
+    return is_our_reset or getattr(call, "__module__", None) == "torch.cuda.random"

@@ -58,7 +58,7 @@ def fingerprints(generators: Iterable[object] = ()) -> dict[str, bytes]:
 
 
 def _uncompiled(method: Callable[P, R]) -> Callable[P, R]:
-    """For a guard inside compiled code: Dynamo would compile it anew for each state that it meets.
+    """The method, hidden from Dynamo, which would compile it anew for each state that it meets.
 
     The public `torch.compiler.disable` would import Dynamo, which takes seconds, for every user.
     """
@@ -205,8 +205,7 @@ def checked_seed(seed: Any) -> int:
 def _seeding_order(
     seed: int, private: list[tuple[object, GeneratorKind]]
 ) -> list[tuple[object, GeneratorKind, int]]:
-    """Where entries share a state, the last one wins. In this order a default generator keeps the
-    guard's seed, and one that is listed twice the seed of its first position."""
+    """Each generator with its seed. Where entries share a state, a default one or else the first wins."""
     order = [(generator, kind, seed) for generator, kind in _GLOBAL_KINDS]
     for position, (generator, kind) in enumerate(private, start=1):
         order.insert(0, (generator, kind, (seed + position * _SEED_STRIDE) % 2**64))

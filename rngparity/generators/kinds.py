@@ -1,7 +1,4 @@
-"""How to read, write and seed each kind of generator. A new kind is one row of `_KINDS`.
-
-Private names: the instances behind `random` and `numpy.random`, and a RandomState's bit generator.
-"""
+"""How to read, write and seed each kind of generator. A new kind is one row of `_KINDS`."""
 
 import ctypes
 import pickle
@@ -57,7 +54,7 @@ _FLAG_OF_CACHED = {"gauss": "has_gauss", "uinteger": "has_uint32"}
 
 
 def _encode_numpy(state: dict[str, Any]) -> bytes:
-    """Leaf by leaf, since the pickle of a whole dict depends on which of its objects are identical."""
+    """The state, pickled leaf by leaf, since a whole dict's pickle depends on which objects are identical."""
     return b"".join(
         name.encode() + (_encode_numpy(value) if isinstance(value, dict) else _encode_leaf(value))
         for name, value in sorted(state.items())
@@ -69,6 +66,16 @@ def _encode_leaf(value: object) -> bytes:
     return pickle.dumps(value.tolist() if isinstance(value, np.ndarray) else value)
 
 
+def _bits(generator: Any) -> Any:
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+
+
+_BIT_GENERATOR = GeneratorKind(
+    get=lambda generator: _bits(generator).state,
+    set=lambda generator, state: setattr(_bits(generator), "state", state),
+    seed=lambda generator, seed: setattr(_bits(generator), "state", _seeded_state(_bits(generator), seed)),
+    encode=_encode_numpy,
+)
 _KINDS: dict[type, GeneratorKind] = {
     torch.Generator: GeneratorKind(
         get=lambda generator: generator.get_state(),
@@ -88,20 +95,8 @@ _KINDS: dict[type, GeneratorKind] = {
         seed=_seed_random_state,
         encode=_encode_numpy,
     ),
-    np.random.Generator: GeneratorKind(
-        get=lambda generator: generator.bit_generator.state,
-        set=lambda generator, state: setattr(generator.bit_generator, "state", state),
-        seed=lambda generator, seed: setattr(
-            generator.bit_generator, "state", _seeded_state(generator.bit_generator, seed)
-        ),
-        encode=_encode_numpy,
-    ),
-    np.random.BitGenerator: GeneratorKind(
-        get=lambda bits: bits.state,
-        set=lambda bits, state: setattr(bits, "state", state),
-        seed=lambda bits, seed: setattr(bits, "state", _seeded_state(bits, seed)),
-        encode=_encode_numpy,
-    ),
+    np.random.Generator: _BIT_GENERATOR,
+    np.random.BitGenerator: _BIT_GENERATOR,
 }
 
 
@@ -122,6 +117,7 @@ def kind_of(generator: object, name: str = "the generator") -> GeneratorKind:
     )
 
 
+# The guard copies NumPy's global state straight from memory, which is many times faster than `get_state`.
 _KEY_WORDS = 624
 _MT19937State = ctypes.c_uint32 * (_KEY_WORDS + 1)  # struct { uint32_t key[624]; int pos; }
 _ANY_KEY = [0] * _KEY_WORDS

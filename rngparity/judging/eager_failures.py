@@ -53,7 +53,7 @@ class _DataWatcher(TorchDispatchMode):
 
 
 def refusal_of(reference: Reference) -> Refusal:
-    """For a reference with a `failure`. One for all executors."""
+    """What a reference with a `failure` raises. It is found once for all executors."""
     return reference.memo(refusal_of, lambda: _watch_refusal(reference))
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from rngparity.backends import requirements
 from rngparity.backends.executor import Executor
+from rngparity.backends.front_ends import is_jitted
 from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
 from rngparity.pinning.common.refusals import checked_streams
 from rngparity.pinning.dynamo.backend import Backend, bare_backend, streams_being_traced
@@ -38,7 +39,7 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str = "eag
         raise UsageError(f"fn must be a function or an nn.Module, not {fn!r:.80}")
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
         raise UsageError("fn is a generator or coroutine function, whose draws come after the call")
-    if hasattr(fn, "get_compiler_config") or hasattr(fn, "_lc_cd"):
+    if hasattr(fn, "get_compiler_config") or is_jitted(fn):
         raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
     chosen = as_executor(executor)
     pinned(chosen, streams)  # a name whose pin contradicts `streams` is refused, whatever stands in below

@@ -29,30 +29,25 @@ from rngparity.pinning.dynamo.backend import PinningBackend, pinning_compiles
 from rngparity.pinning.fusions import pinned_fusion
 from rngparity.tracing.dynamo import Observation
 
-
-class _Stance(threading.local):
-    forcing: ExitStack | None = None
-
-    def want(self, eager: bool) -> None:
-        if eager:
-            stack = ExitStack()
-            stack.enter_context(forced_eager())
-            self.forcing = stack
-        elif self.forcing is not None:
-            stack, self.forcing = self.forcing, None
-            stack.close()
+_thread = threading.local()  # has an ExitStack, `forcing`, while it wants compiled functions to run eagerly
 
 
-_stance = _Stance()
+def _force_eager(eager: bool) -> None:
+    if eager:
+        stack = ExitStack()
+        stack.enter_context(forced_eager())
+        _thread.forcing = stack
+    else:
+        vars(_thread).pop("forcing").close()
 
 
 @contextmanager
 def stance(eager: bool) -> Iterator[None]:
-    """Inside eager Philox, a plain `torch.compile` would draw numbers of its own. A pin may compile."""
+    """A block in which `torch.compile` runs eagerly, lest it draw its own numbers, or may compile a pin."""
     with ExitStack() as stack:
-        if eager != (_stance.forcing is not None):
-            _stance.want(eager)
-            stack.callback(_stance.want, not eager)
+        if eager != hasattr(_thread, "forcing"):
+            _force_eager(eager)
+            stack.callback(_force_eager, not eager)
         yield
 
 
@@ -112,9 +107,8 @@ class PinnedFunction:
             self.wrap_jitted(self.own)
         elif not backends and self.own is not entry:
             # Nobody knows when this executor looks at the draws. So it is given graphs that have none.
-            self._run = torch.compile(
-                entry, backend=PinningBackend(self._compile_graph, streams, sees_calls=True)
-            )
+            backend = PinningBackend(self._compile_graph, streams, sees_calls=True)
+            self._run = torch.compile(entry, backend=backend)
         if self._front_end == "dynamo":
             _pins += 1
 

@@ -1,4 +1,4 @@
-"""Copying a watched call to a file, and checking it later in another process. Uses private torch names.
+"""Copying a watched call to a file, and checking it later in another process.
 
 A file keeps nothing of the test's alive, takes no GPU memory, and reaches xdist's controller.
 """
@@ -33,7 +33,7 @@ _already_checked: set[object] = set()
 
 
 class NotCopied(Exception):
-    """A copy would disturb the test."""
+    """The call was not copied, since that would disturb the test."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,8 @@ def take(what: WatchedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise NotCopied("a CUDA graph was being captured")
     # Copying runs users' `__getstate__` and torch's ops. The test must notice neither.
-    with (
-        warnings.catch_warnings(),
-        guard(None),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-    ):
+    no_function_modes, no_dispatch_modes = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+    with warnings.catch_warnings(), guard(None), no_function_modes(), no_dispatch_modes():
         warnings.simplefilter("ignore")
         owner = getattr(what.fn, "__self__", what.fn)
         held = [*owner.parameters(), *owner.buffers()] if isinstance(owner, torch.nn.Module) else []

@@ -84,7 +84,7 @@ class CapturedState:
 
     @property
     def modules(self) -> list[torch.nn.Module]:
-        """Each before its submodules, unless one of those was met first."""
+        """The modules, each before its submodules, unless one of those was met first."""
         return [owner for owner in self._owners.values() if isinstance(owner, torch.nn.Module)]
 
     def name(self, saved: SavedTensor) -> str:
@@ -152,11 +152,8 @@ class CapturedState:
             for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
                 taken = name in self._names.values()
                 self._names.setdefault(id(tensor), f"{name} ({len(self._names)})" if taken else name)
-            held: list[Any] = [
-                *owner.parameters(recurse=False),
-                *owner.buffers(recurse=False),
-                *owner.children(),
-            ]
+            held: list[Any] = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
+            held += owner.children()
         else:
             held = tensors_in([owner.param_groups, list(owner.state.values())])
         for thing in (*held, *vars(owner).values()):
@@ -172,11 +169,9 @@ class CapturedState:
 def _attributes(thing: Any) -> list[Any]:
     if isinstance(thing, dict):
         return list(thing.values())
-    return (
-        []
-        if inspect.ismodule(thing) or inspect.isclass(thing)
-        else list(getattr(thing, "__dict__", {}).values())
-    )
+    if inspect.ismodule(thing) or inspect.isclass(thing):
+        return []
+    return list(getattr(thing, "__dict__", {}).values())
 
 
 def _items(container: Any) -> list[Any]:

@@ -178,7 +178,7 @@ class Reference:
                     break
 
     def _record_or_blame(self, grad: Grad, call: int) -> Recording:
-        """Only what the program raises when nothing watches it counts as its own failure."""
+        """A recording. Only what the program raises when nothing watches it counts as its own failure."""
         try:
             return self._record(grad, call, self.seed)
         except Raised as raised:
@@ -192,14 +192,9 @@ class Reference:
 
     def _extent(self) -> tuple[int, ...]:
         """How much is known of what the program touches."""
-        subject, captured = self.subject, self.subject.captured
-        parts = (
-            subject.written_inputs,
-            subject.written_tensors,
-            subject.written_grads,
-            captured.generators,
-        )
-        return (*map(len, parts), len(subject.differentiable(0)))
+        subject = self.subject
+        written = (subject.written_inputs, subject.written_tensors, subject.written_grads)
+        return (*map(len, written), len(subject.captured.generators), len(subject.differentiable(0)))
 
     def _note_writes(self, grad: Grad, call: int) -> None:
         subject, captured = self.subject, self.subject.captured
@@ -232,7 +227,7 @@ def reference_for(
     first_mode_only: bool = False,
     may_fail: bool = False,
 ) -> Iterator[Reference]:
-    """Whatever is run in the block, the caller's state is afterwards what it was."""
+    """A `Reference`, for a block after which the caller's state is what it was."""
     subject = Subject(fn, inputs, default_device)
     with subject.preserved():
         with own_code():

@@ -91,7 +91,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def cotangent(name: str, like: Tensor) -> Tensor:
-    """Fixed and irregular: with ones, the gradient through a softmax or a norm would vanish."""
+    """A fixed, irregular cotangent. With ones, the gradient through a softmax or a norm would vanish."""
     generator = torch.Generator().manual_seed(crc32(name.encode()))
     return torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
@@ -114,10 +114,8 @@ class Subject:
 
     @property
     def is_on_cuda(self) -> bool:
-        tensors = [
-            *self.named_inputs(self.inputs[0]).values(),
-            *(s.tensor for s in self.captured.tensors.values()),
-        ]
+        captured = [saved.tensor for saved in self.captured.tensors.values()]
+        tensors = [*self.named_inputs(self.inputs[0]).values(), *captured]
         return self.default_device is not None or any(tensor.is_cuda for tensor in tensors)
 
     @contextmanager
@@ -179,9 +177,8 @@ class Subject:
         leaves = [saved for saved in self.captured.tensors.values() if saved.tensor.is_leaf]
         trained = [saved for saved in leaves if saved.requires_grad]
         if not trained and self.all_inputs_grad:
-            trained = [
-                s for s in leaves if isinstance(s.tensor, torch.nn.Parameter) and s.version is not None
-            ]
+            parameters = [saved for saved in leaves if isinstance(saved.tensor, torch.nn.Parameter)]
+            trained = [saved for saved in parameters if saved.version is not None]
         return {self.captured.name(s): s.tensor for s in trained if is_differentiable(s.tensor)}
 
     def _prepare(self, conditions: Conditions) -> tuple[Inputs, dict[str, Tensor]]:

@@ -1,22 +1,31 @@
-"""Which torch function, on which line and in which module, is running now."""
+"""What a program is doing in Python: which torch call, on which line, and with which other generators."""
 
 import inspect
+import random
+import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from rngparity import simulator
+from rngparity.compat.patches import patched
 from rngparity.core.blame import is_harness, under_test
 from rngparity.core.draws import Line
 from rngparity.core.portable import uniform_like
+from rngparity.generators import NUMPY_GLOBAL
 from rngparity.tracing.catalogue import Given, name_of
 
+_NUMPY_FUNCTIONS = [n for n in np.random.mtrand.__all__ if n.islower() and not n.endswith("bit_generator")]
+_METHODS_OF_OWNERS = frozenset({"_call_impl", "forward", "step", "zero_grad", "train"})
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _STANDARD = sysconfig.get_path("stdlib") + "/"
 
@@ -73,7 +82,7 @@ class Place:
 
 
 def _frames() -> Iterator[FrameType]:
-    """From here out to the call of the program under test."""
+    """The frames from here out to the call of the program under test."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not under_test.__code__:
         yield frame
@@ -84,19 +93,16 @@ def is_standard_library(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen")) and "site-packages" not in file
 
 
-def is_bookkeeping(frame: FrameType) -> bool:
-    """The recorder and the simulated device set generators too, which is not the program's doing."""
+def _is_bookkeeping(frame: FrameType) -> bool:
+    """Whether the frame is the recorder's or the simulated device's, which set generators too."""
     return str(frame.f_globals.get("__name__")).startswith((str(__package__), simulator.__name__))
 
 
 def current_place() -> Place:
     everything = list(_frames())
     frames = [f for f in everything if not is_harness(f.f_code.co_filename)]
-    own = [
-        f
-        for f in frames
-        if not f.f_code.co_filename.startswith(_TORCH) and not is_standard_library(f.f_code.co_filename)
-    ]
+    outside_torch = [f for f in frames if not f.f_code.co_filename.startswith(_TORCH)]
+    own = [f for f in outside_torch if not is_standard_library(f.f_code.co_filename)]
     shown = (own or [f for f in frames if f.f_code.co_name == "forward"] or frames or everything)[0]
     call_impl = torch.nn.Module._call_impl.__code__
     return Place(
@@ -105,3 +111,61 @@ def current_place() -> Place:
         tuple(f.f_locals["self"] for f in frames if f.f_code is call_impl),
         any(f.f_code is uniform_like.__code__ for f in everything),
     )
+
+
+@dataclass(frozen=True)
+class Listener:
+    """The callbacks of `listening`. All but `drew` are called before the object has changed."""
+
+    runs: Callable[[CodeType], None]
+    uses: Callable[[object], None]
+    reseeds: Callable[[object], None]
+    drew: Callable[[str, object, tuple[int, ...]], None]
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    last_draw: list[FrameType | None] = [None]
+
+    def on_python_draw(frame: FrameType, method: Any) -> None:
+        # One call of `random.gauss` or `random.shuffle` is one draw, however many words it takes.
+        outermost = None
+        caller: FrameType | None = frame
+        while caller is not None and caller.f_code.co_filename == random.__file__:
+            outermost, caller = caller, caller.f_back
+        if outermost is None or outermost is not last_draw[0]:
+            name = method.__name__ if outermost is None else outermost.f_code.co_name
+            listener.drew(f"random.{name}", method.__self__, ())
+        last_draw[0] = outermost
+
+    def profile(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            listener.runs(frame.f_code)
+            if frame.f_code.co_name in _METHODS_OF_OWNERS:
+                listener.uses(frame.f_locals.get("self"))
+        elif event == "c_call":
+            owner = getattr(argument, "__self__", None)
+            if not isinstance(owner, random.Random | torch.Generator) or _is_bookkeeping(frame):
+                return
+            if argument.__name__ in ("random", "getrandbits"):
+                listener.uses(owner)
+                on_python_draw(frame, argument)
+            elif argument.__name__ in ("seed", "setstate", "manual_seed", "set_state", "set_offset"):
+                listener.uses(owner)
+                listener.reseeds(owner)
+
+    # NumPy's functions are compiled by Cython, and raise no profiling event.
+    def spy(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if name in ("seed", "set_state"):
+            listener.reseeds(NUMPY_GLOBAL)
+        elif name != "get_state":
+            listener.drew(f"numpy.random.{name}", NUMPY_GLOBAL, np.shape(result))
+        return result
+
+    with ExitStack() as stack:
+        for name in _NUMPY_FUNCTIONS:
+            stack.enter_context(patched(np.random, name, partial(spy, name)))
+        stack.callback(sys.setprofile, sys.getprofile())
+        sys.setprofile(profile)
+        yield

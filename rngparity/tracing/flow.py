@@ -1,4 +1,4 @@
-"""Which draws reach which tensors in an eager run. Uses private torch names: dispatch modes and storages."""
+"""Which draws reach which tensors in an eager run."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -16,9 +16,11 @@ from rngparity.tracing.kernels import tensors_in
 
 
 class CallExposer(TorchFunctionMode):
-    """Attributes:
-    observed_draws: Each random call with a copy of its result, which a later op may overwrite.
-    intermediates: The results of the calls downstream of those.
+    """Notes the random calls of a function as it runs.
+
+    Attributes:
+        observed_draws: Each random call with a copy of its result, which a later op may overwrite.
+        intermediates: The results of the calls downstream of those.
     """
 
     def __init__(self, decomposed: bool) -> None:

@@ -49,9 +49,8 @@ def add_call(graph: fx.Graph, like: fx.Node, target: Any, args: Any, kwargs: Any
 def add_items(node: fx.Node, positions: range) -> list[fx.Node]:
     """New nodes for some results of a node that gives a tuple."""
     with node.graph.inserting_before(node.next):
-        return [
-            add_call(node.graph, node, operator.getitem, (node, i), {}, example(node)[i]) for i in positions
-        ]
+        values = example(node)
+        return [add_call(node.graph, node, operator.getitem, (node, i), {}, values[i]) for i in positions]
 
 
 class _NodeWriter(TorchFunctionMode):
@@ -197,11 +196,10 @@ def count_draws(node: fx.Node) -> int:
     if not is_draw(node) or node.kwargs.get("generator") is not None:
         return 0
     if "dropout" in name or name in ATTENTIONS:
-        empty = any(
-            statically_known_true(tensor.numel() == 0) for tensor in tensors_in(example_arguments(node))
-        )
+        arguments = example_arguments(node)
+        empty = any(statically_known_true(tensor.numel() == 0) for tensor in tensors_in(arguments))
         # The catalogue takes a symbolic rate for a real one. The graph is specialised on it anyway.
-        if empty or not draws_with(name, *tree_map_only(torch.SymFloat, float, example_arguments(node))):
+        if empty or not draws_with(name, *tree_map_only(torch.SymFloat, float, arguments)):
             return 0
     return 1
 
@@ -266,8 +264,8 @@ def expose(module: fx.GraphModule, exposure: Exposure | None) -> Exposed:
             extras += _further_results(node, inner.added)
             continue
         site, decomposition = Site(name_of(node.target)), DECOMPOSITIONS.get(canonical(name_of(node.target)))
-        is_decomposed = node in wanted and exposure.decomposed
-        if is_decomposed and decomposition and all(map(_can_return, _tensor_inputs(node))):
+        operands = [operand for operand in node.all_input_nodes if isinstance(example(operand), Tensor)]
+        if node in wanted and exposure.decomposed and decomposition and all(map(_can_return, operands)):
             site, node = Site(site.op, decomposed=True), next(filter(is_draw, inline(node, decomposition)))
             wanted.append(node)
         if node in wanted and _can_return(node):
@@ -279,10 +277,6 @@ def expose(module: fx.GraphModule, exposure: Exposure | None) -> Exposed:
     _append_outputs(graph, extras)
     module.recompile()
     return Exposed(sites, len(extras))
-
-
-def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
-    return [operand for operand in node.all_input_nodes if isinstance(example(operand), Tensor)]
 
 
 def _further_results(node: fx.Node, count: int) -> list[fx.Node]:

@@ -10,7 +10,7 @@ import torch
 
 from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
-from rngparity.tracing.calls import CallTracker, Place, TorchCall, current_place
+from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given
 from rngparity.tracing.flow import BACKWARD, Flow, in_backward
 from rngparity.tracing.kernels import (
@@ -22,7 +22,6 @@ from rngparity.tracing.kernels import (
     state_bytes,
     tensors_in,
 )
-from rngparity.tracing.python_calls import Listener, listening
 
 
 @dataclass(frozen=True)
@@ -91,7 +90,7 @@ class Recorder:
         self._root, self._generators, self._on_use = root, generators, on_use
         self._calls = CallTracker()
         self._paths: dict[int, dict[int, str]] = {}
-        self._hypothesised: list[object] = []
+        self._seen_moving: list[object] = []
         self._made: set[tuple[bytes, tuple[int, ...]]] = set()
         self._expected: bytes | None = None  # the CPU generator's state, unless the program has just set it
 
@@ -107,9 +106,8 @@ class Recorder:
         others = {"python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
         others |= {name: default_generator(torch.device(name)) for name in before if name.startswith("cuda")}
         for name, generator in (others | {f"private {i}": g for i, g in enumerate(known)}).items():
-            if before[name] != after[name] and not any(
-                same_generator(generator, g) for g in self._hypothesised
-            ):
+            was_seen = any(same_generator(generator, g) for g in self._seen_moving)
+            if before[name] != after[name] and not was_seen:
                 self._add(UNSEEN, (), None, generator_name(generator), None)
 
     def finish(self, outputs: dict[str, Any], written: dict[str, Any]) -> Recording:
@@ -127,13 +125,13 @@ class Recorder:
     def _on_reseed(self, generator: object) -> None:
         if in_backward():  # a checkpoint rewinds, and puts the state back
             return
-        self._hypothesised.append(generator)
+        self._seen_moving.append(generator)
         self.recording.reseeded.add(generator_name(generator))
         if same_generator(generator, torch.default_generator):
             self._expected = None
 
     def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
-        self._hypothesised.append(generator)
+        self._seen_moving.append(generator)
         self._add(op, shape, None, generator_name(generator), current_place())
 
     def _on_kernel_draw(self, event: KernelDraw) -> None:
@@ -148,7 +146,7 @@ class Recorder:
             self._expected = state_bytes(generator)
         elif name == "private":
             self._show_as_it_was(generator, event.before)
-        self._hypothesised.append(generator)
+        self._seen_moving.append(generator)
 
         call = self._calls.current or TorchCall(-len(self.recording.draws), kernel.name, None, Given((), {}))
         stream, results = kernel.stream(event.result), tensors_in(event.result)

@@ -82,7 +82,7 @@ class Replay:
 
 
 def align(recording: Recording, observed_draws: Sequence[ObservedDraw]) -> dict[int, ObservedDraw]:
-    """For each draw that was seen, its observed_draw. Front ends keep program order, so one pass does it."""
+    """The observed draws, by their index in the recording. Front ends keep program order."""
     waiting = list(recording.kernels.values())
     found: dict[int, ObservedDraw] = {}
     for site, value in observed_draws:

@@ -1,4 +1,4 @@
-"""The caller's compiler settings, for a worker to take on. Uses private torch names."""
+"""The caller's compiler settings, for a worker to take on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,15 +28,12 @@ class Settings:
 
     @classmethod
     def current(cls) -> "Settings":
+        autocasting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         return cls(
             {name: import_module(name)._get_dict(skip_default=True) for name in _CONFIGS},
             eval_frame._stance.stance,
             torch.get_default_dtype(),
-            {
-                kind: torch.get_autocast_dtype(kind)
-                for kind in ("cpu", "cuda")
-                if torch.is_autocast_enabled(kind)
-            },
+            {kind: torch.get_autocast_dtype(kind) for kind in autocasting},
             torch.are_deterministic_algorithms_enabled(),
             torch.get_num_threads(),
         )

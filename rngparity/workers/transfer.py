@@ -24,7 +24,7 @@ from rngparity.tracing.kernels import same_generator
 
 @dataclass(frozen=True, eq=False)
 class _SharedBytes:
-    """Pickled once for all the tensors that share it."""
+    """A storage, pickled once for all the tensors that share it."""
 
     data: bytes
     device: str
@@ -44,11 +44,9 @@ def _tensor(
     storage: torch.UntypedStorage, dtype: torch.dtype, view: Any, kind: type, needs_grad: bool
 ) -> Tensor:
     tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *view)
-    return (
-        torch.nn.Parameter(tensor, needs_grad)
-        if kind is torch.nn.Parameter
-        else tensor.requires_grad_(needs_grad)
-    )
+    if kind is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, needs_grad)
+    return tensor.requires_grad_(needs_grad)
 
 
 def _cuda_generator(seed: int) -> torch.Generator:
@@ -77,29 +75,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _global_generator, ("torch",)
         if isinstance(thing, torch.device) and self._to_cuda:
             return torch.device, ("cuda",)
-        if (
-            type(thing) in (Tensor, torch.nn.Parameter)
-            and thing.layout == torch.strided
-            and not thing.is_nested
-        ):
+        is_plain = type(thing) in (Tensor, torch.nn.Parameter)
+        if is_plain and thing.layout == torch.strided and not thing.is_nested:
             return self._reduce_tensor(thing.resolve_conj().resolve_neg())
         return super().reducer_override(thing)
 
     def _reduce_tensor(self, tensor: Tensor) -> Any:
-        if memory_of(tensor) not in self._memory:
+        memory, device = memory_of(tensor), "cuda" if self._to_cuda else str(tensor.device)
+        if memory not in self._memory:
             octets = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            memory = _SharedBytes(
-                octets.cpu().numpy().tobytes(), "cuda" if self._to_cuda else str(tensor.device)
-            )
-            self._memory[memory_of(tensor)] = (tensor, memory)
+            self._memory[memory] = (tensor, _SharedBytes(octets.cpu().numpy().tobytes(), device))
         view = (tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        arguments = (
-            self._memory[memory_of(tensor)][1],
-            tensor.dtype,
-            view,
-            type(tensor),
-            tensor.requires_grad,
-        )
+        arguments = (self._memory[memory][1], tensor.dtype, view, type(tensor), tensor.requires_grad)
         return _tensor, arguments, vars(tensor) or None, None, None, _set_attributes
 
 
@@ -115,7 +102,7 @@ def loads(data: bytes) -> Any:
 
 
 def dumps(thing: Any, *, to_cuda: bool = False, sources: Iterable[Any] = ()) -> bytes:
-    """The user's modules that define `sources` go by value: their globals are as they are now."""
+    """A pickle in which the user's modules that define `sources` go by value, with their present globals."""
     names = {getattr(source, "__module__", None) for source in sources}
     file = io.BytesIO()
     with ExitStack() as stack:

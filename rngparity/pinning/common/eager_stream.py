@@ -6,7 +6,7 @@ and one that is recomputed gets its numbers again.
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,7 @@ from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
 
 @contextmanager
 def drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
-    """Many kernels take no generator, so the default one is lent the state."""
+    """Lend the state to the default generator, since many kernels take no other."""
     generator = default_generator(device)
     own = generator.get_state()
     generator.set_state(state.clone() if state.storage_offset() else state)  # it ignores the offset
@@ -142,10 +142,6 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     return results[0] if len(results) == 1 else tuple(results), after
 
 
-@contextmanager
-def _unmoved(device: torch.device) -> Iterator[None]:
-    if torch._guards.active_fake_mode() is not None:
-        yield
-        return
-    with drawing_from(default_generator(device).get_state(), device):
-        yield
+def _unmoved(device: torch.device) -> AbstractContextManager[Any]:
+    is_real = torch._guards.active_fake_mode() is None
+    return drawing_from(default_generator(device).get_state(), device) if is_real else nullcontext()

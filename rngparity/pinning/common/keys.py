@@ -19,8 +19,10 @@ _BOOKMARK_TAG = 0xB00C3A  # the top 24 bits of a seed that is a bookmark
 
 
 class Position(NamedTuple):
-    """Attributes:
-    resting: The generator's state just after it gave the key.
+    """A place in the Philox stream.
+
+    Attributes:
+        resting: The generator's state just after it gave the key.
     """
 
     key: int

@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 
 class Layout(NamedTuple):
-    """Attributes:
-    order: The dimensions, outermost first.
-    dense: It has neither gaps nor overlaps.
+    """How a tensor lies in memory.
+
+    Attributes:
+        order: The dimensions, outermost first.
+        dense: It has neither gaps nor overlaps.
     """
 
     order: Sequence[int]

@@ -18,12 +18,11 @@ from torch.utils._python_dispatch import (
 
 from rngparity.compat.patches import patched
 from rngparity.pinning.common import keys
-from rngparity.pinning.common.refusals import HIDDEN_DRAW, Unpinnable, refusal
-from rngparity.pinning.common.sites import unfused_attention
-from rngparity.pinning.common.substitution import PhiloxDraws
+from rngparity.pinning.common.refusals import Unpinnable, refusal, without_draws
+from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.catalogue import ATTENTIONS, draws_with, name_of
-from rngparity.tracing.kernels import KernelCall, announce_stream, is_custom, state_bytes
+from rngparity.tracing.kernels import KernelCall, announce_stream, is_custom
 
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
 if not hasattr(checkpoint, _NON_REENTRANT):
@@ -68,11 +67,7 @@ class _LooseDraws(PhiloxDraws):
     def other(self, call: KernelCall) -> Any:
         if self.paused or not is_custom(call.op):
             return call.run()
-        before = state_bytes(call.generator)
-        result = call.run()
-        if state_bytes(call.generator) != before:
-            raise refusal(name_of(call.op), current_place().line, HIDDEN_DRAW)
-        return result
+        return without_draws(call.run, [call.generator], name_of(call.op), lambda: current_place().line)
 
 
 class _UnfusedAttention(TorchFunctionMode):

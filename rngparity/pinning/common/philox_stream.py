@@ -18,7 +18,7 @@ MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 ROUNDS = 10
 
-_BLOCKS_AT_ONCE = {"cpu": 2**14}  # the words of so many blocks stay in the cache
+_BLOCKS_AT_ONCE_ON_A_CPU = 2**14  # the words of so many blocks stay in the cache
 _BLOCKS_AT_ONCE_ON_A_GPU = 2**20
 
 
@@ -61,10 +61,8 @@ def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, 
     result = state.new_empty(shape, dtype=dtype)
     flat, per_block = result.view(-1), numbers_per_block(dtype)
     key, first = state.tolist() if state.is_cpu else state.unbind()
-    blocks, step = (
-        -(-len(flat) // per_block),
-        _BLOCKS_AT_ONCE.get(state.device.type, _BLOCKS_AT_ONCE_ON_A_GPU),
-    )
+    blocks = -(-len(flat) // per_block)
+    step = _BLOCKS_AT_ONCE_ON_A_CPU if state.is_cpu else _BLOCKS_AT_ONCE_ON_A_GPU
     for start in range(0, blocks, step):
         stop = min(start + step, blocks)
         if state.is_cpu:

@@ -72,7 +72,7 @@ def _between(low: float, high: float, source: PhiloxSource) -> Any:
     width = nearest(high - low, working)
     # The clamp never acts. It keeps a compiler from fusing the product with the sum.
     value = (source.numbers(working) * width).clamp(max=width) + low
-    rounds_to_high = high - _spacing(np.nextafter(high, -math.inf), dtype) / 2 * (dtype != working)
+    rounds_to_high = high if dtype == working else high - _spacing(np.nextafter(high, -math.inf), dtype) / 2
     return value.masked_fill(value >= rounds_to_high, low)
 
 

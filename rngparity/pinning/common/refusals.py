@@ -1,15 +1,16 @@
 """Refusing a draw that cannot be pinned."""
 
 import linecache
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from rngparity.core.draws import Line
 from rngparity.core.errors import PinError, UsageError
+from rngparity.tracing.kernels import state_bytes
 
 STREAMS = ("eager", "philox")
-HIDDEN_DRAW = (
-    "it draws inside a custom op. Tag the op torch.Tag.nondeterministic_seeded, "
-    "and pin it to eager's streams under an executor that Dynamo traces for"
-)
 
 
 class Unpinnable(Exception):
@@ -21,6 +22,21 @@ def refusal(op: str, line: Line | None, reason: object) -> PinError:
         return PinError(f"cannot pin {op}: {reason}")
     source = linecache.getline(line.file, line.number).strip()
     return PinError(f"cannot pin {op} at {line.file}:{line.number}: {reason}\n    {source}".rstrip())
+
+
+def without_draws(
+    run: Callable[[], Any], generators: Sequence[torch.Generator], op: str, line: Callable[[], Line | None]
+) -> Any:
+    """The result of `run`, refused if it moves a generator: nothing else shows a custom op's draw."""
+    before = list(map(state_bytes, generators))
+    result = run()
+    if list(map(state_bytes, generators)) != before:
+        reason = (
+            "it draws inside a custom op. Tag the op torch.Tag.nondeterministic_seeded, "
+            "and pin it to eager's streams under an executor that Dynamo traces for"
+        )
+        raise refusal(op, line(), reason)
+    return result
 
 
 def checked_streams(streams: object) -> str:

@@ -1,4 +1,8 @@
-"""One random call of a compiled program, with all that is needed to make it with pinned draws."""
+"""Running one torch call with pinned draws in the place of its random kernels.
+
+Composites such as attention, autograd, autocast and `vmap` all lie above the kernels, so they work as in
+eager. The same modes run on real tensors and while a compiler traces.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,11 +19,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 
 from rngparity.compat.patches import shared
 from rngparity.core.draws import Line
+from rngparity.pinning.common import eager_stream, recipes
 from rngparity.pinning.common.layouts import Layout, laid_out, layout_of
 from rngparity.pinning.common.refusals import Unpinnable, refusal
-from rngparity.pinning.common.substitution import EagerDraws, PhiloxDraws
 from rngparity.tracing.catalogue import ATTENTIONS
-from rngparity.tracing.kernels import OutOfSight
+from rngparity.tracing.kernels import DrawMode, KernelCall, OutOfSight
 
 Layouts = Sequence[Layout | None]
 """One for each leaf of a call's arguments."""
@@ -28,6 +33,69 @@ NAMED: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
+def dropout_scale(p: float, dtype: torch.dtype, device: torch.device) -> float:
+    """What eager's dropout multiplies the kept elements by, to the last bit."""
+    if p == 1:
+        return 0.0
+    if dtype == torch.float64 or not dtype.is_floating_point:
+        return 1 / (1 - p)
+    scale = float(np.float32(1) / np.float32(1 - p))
+    return recipes.nearest(scale, dtype) if device.type == "cpu" else scale
+
+
+def _dropped(call: KernelCall, mask: Tensor) -> tuple[Tensor, Tensor]:
+    x = call.args[0]
+    return x * mask * dropout_scale(float(call.args[1]), x.dtype, x.device), mask
+
+
+class EagerDraws(DrawMode):
+    """Threads the state of one device's generator through the draws."""
+
+    def __init__(self, state: Tensor, device: torch.device) -> None:
+        super().__init__()
+        self.state, self._device = state, device
+
+    def draw(self, call: KernelCall) -> Any:
+        if call.device.type != self._device.type:
+            raise Unpinnable(f"it draws on {call.device} for a result on {self._device}")
+        kwargs = {name: None if name == "generator" else value for name, value in call.kwargs.items()}
+        args = [None if isinstance(value, torch.Generator) else value for value in call.args]
+        result, self.state = eager_stream.draw(KernelCall(call.op, args, kwargs), self.state)
+        return _dropped(call, result) if call.name == "native_dropout" else result
+
+
+class PhiloxDraws(DrawMode):
+    """Makes the draws from the Philox stream. `next_draw` gives a state, and a number counted from it."""
+
+    def __init__(self, next_draw: Callable[[], tuple[Tensor, int]]) -> None:
+        super().__init__()
+        self._next_draw = next_draw
+
+    def stream(self, call: KernelCall) -> Tensor:
+        if call.kernel.family == "hidden":
+            raise Unpinnable(f"{call.name} draws inside its own kernel; streams='eager' can pin it")
+        source = recipes.PhiloxSource(*self._next_draw(), *recipes.form_of(call), call.device)
+        stream: Tensor = recipes.stream_of(call.name, call.arguments, source)
+        return stream
+
+    def draw(self, call: KernelCall) -> Any:
+        stream, a = self.stream(call), call.arguments
+        if call.name == "native_dropout":
+            return _dropped(call, stream)
+        in_place = call.op._schema.name.endswith("_")
+        if call.name == "rrelu_with_noise":
+            a["noise"].copy_(stream)
+            stream = a["self"] * stream
+        if "out" in a:
+            return a["out"].resize_(stream.shape).copy_(stream)
+        if in_place:
+            return a["self"].copy_(stream)
+        if call.name.endswith("_like"):
+            like = torch.empty_like(a["self"], memory_format=a["memory_format"])
+            return laid_out(stream, layout_of(like))
+        return stream
+
+
 def register(kind: str, thing: Any) -> str:
     name = f"{kind} {next(_numbers)}"
     NAMED[name] = thing
@@ -35,12 +103,8 @@ def register(kind: str, thing: Any) -> str:
 
 
 def _is_plain(leaf: Any) -> bool:
-    return (
-        isinstance(leaf, Tensor)
-        and leaf.layout == torch.strided
-        and not leaf.is_nested
-        and not torch._C._functorch.is_functorch_wrapped_tensor(leaf)
-    )
+    is_strided = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+    return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(leaf)
 
 
 def layouts_of(args: Any, kwargs: Any) -> Layouts:
@@ -98,11 +162,8 @@ class PinnedSite:
     def _with_eagers(self, state: Tensor, args: Any, kwargs: Any, layouts: Layouts) -> tuple[Any, Tensor]:
         given, structure = tree_flatten((args, kwargs))
         # Attention asks whether two arguments are one tensor, so they share their copy.
-        copies = {
-            id(leaf): laid_out(leaf, layout)
-            for leaf, layout in zip(given, layouts, strict=False)
-            if layout and _is_plain(leaf)
-        }
+        pairs = zip(given, layouts, strict=False)
+        copies = {id(leaf): laid_out(leaf, layout) for leaf, layout in pairs if layout and _is_plain(leaf)}
         args, kwargs = tree_unflatten([copies.get(id(leaf), leaf) for leaf in given], structure)
         with EagerDraws(state, self.device) as mode:
             result = self.function(*args, **kwargs)
@@ -113,12 +174,10 @@ class PinnedSite:
 
 
 def unfused_attention(op: str) -> Any:
-    """A fused attention kernel would keep its mask to itself."""
-    return (
-        shared("unfused attention", lambda: sdpa_kernel(SDPBackend.MATH))
-        if op in ATTENTIONS
-        else nullcontext()
-    )
+    """A block in which attention, if `op` is that, avoids the fused kernels, which hide their masks."""
+    if op not in ATTENTIONS:
+        return nullcontext()
+    return shared("unfused attention", lambda: sdpa_kernel(SDPBackend.MATH))
 
 
 def pinned_call(name: str, state: Tensor, /, *args: Any, **kwargs: Any) -> Any:

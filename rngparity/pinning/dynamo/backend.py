@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +18,7 @@ from rngparity.compat.patches import patched
 from rngparity.core.errors import UsageError
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.loose_draws import paused
-from rngparity.pinning.common.refusals import HIDDEN_DRAW, refusal
+from rngparity.pinning.common.refusals import without_draws
 from rngparity.pinning.dynamo.rewriting import PinnedGraph, pin_graph
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import example, line_of
@@ -81,8 +83,9 @@ class PinningBackend:
             mode, dynamic = options.get("mode"), getattr(self.inner, "dynamic", None)
             compile_graph = _configured(self.inner, mode, options.get("options"), dynamic)
         compiled = compile_graph(pinned.module, [*inputs, *states])
-        devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
-        return _CompiledGraph(pinned, compiled, self.streams, [s.device for s in states], devices)
+        devices = dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)])
+        own, unchecked = list(map(default_generator, pinned.devices)), list(map(default_generator, devices))
+        return _CompiledGraph(pinned, compiled, self.streams, [s.device for s in states], own, unchecked)
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:
@@ -92,16 +95,13 @@ def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:
 
 
 def bare_backend(backend: str | Backend, streams: str) -> PinningBackend:
-    inner = (
-        torch._TorchCompileInductorWrapper(None, None, None)
-        if backend == "inductor"
-        else lookup_backend(backend)
-    )
+    is_inductor = backend == "inductor"
+    inner = torch._TorchCompileInductorWrapper(None, None, None) if is_inductor else lookup_backend(backend)
     return PinningBackend(inner, streams, sees_calls=False)
 
 
 def _static_fake(state: Tensor, examples: list[Tensor]) -> Tensor:
-    """An example value. The backend's own fake mode is shown the state too, or its size would be symbolic."""
+    """The state as an example value. The backend's fake mode sees it too, or its size would be symbolic."""
     context = TracingContext.get()
     assert context.fake_mode is not None
     state.backends_fake = context.fake_mode.from_tensor(state, static_shapes=True)  # type: ignore[attr-defined]
@@ -109,59 +109,56 @@ def _static_fake(state: Tensor, examples: list[Tensor]) -> Tensor:
     return mode.from_tensor(state, static_shapes=True)
 
 
+@dataclass(eq=False)
 class _CompiledGraph:
-    def __init__(
-        self,
-        pinned: PinnedGraph,
-        compiled: Callable[..., Any],
-        streams: str,
-        state_devices: list[torch.device],
-        devices: list[torch.device],
-    ) -> None:
-        self._pinned, self.compiled, self._streams = pinned, compiled, streams
-        self._state_devices = state_devices
-        self._generators = [default_generator(device) for device in pinned.devices]
-        self._unwatched = [default_generator(device) for device in devices]
+    """Gives a compiled graph its states, and under "eager" puts the last ones back in their generators.
+
+    Attributes:
+        unchecked: The generators that the first run must leave alone.
+    """
+
+    pinned: PinnedGraph
+    compiled: Any
+    streams: str
+    state_devices: list[torch.device]
+    generators: list[torch.Generator]
+    unchecked: list[torch.Generator]
 
     def named_children(self) -> Any:
-        return self.compiled.named_children()  # type: ignore[attr-defined]
+        return self.compiled.named_children()
 
     def __call__(self, *args: Any) -> Any:
-        if self._streams == "philox":
+        if self.streams == "philox":
             with paused():
-                state = keys.state_for(self._pinned.draws)
-                return self._run(
-                    args, [state.to(device, non_blocking=True) for device in self._state_devices]
-                )
-        results = self._run(args, [generator.get_state() for generator in self._generators])
-        own = len(results) - len(self._generators)
-        for generator, state in zip(self._generators, results[own:], strict=True):
+                state = keys.state_for(self.pinned.draws)
+                states = [state.to(device, non_blocking=True) for device in self.state_devices]
+                return self._run(args, states)
+        results = self._run(args, [generator.get_state() for generator in self.generators])
+        own = len(results) - len(self.generators)
+        for generator, state in zip(self.generators, results[own:], strict=True):
             generator.set_state(state)
         return results[:own]
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
-        if not self._unwatched:
+        if not self.unchecked:
             return self.compiled(*args, *states)
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.
-        before = list(map(state_bytes, self._unwatched))
+        before = list(map(state_bytes, self.unchecked))
         results = self.compiled(*args, *states)
-        if list(map(state_bytes, self._unwatched)) != before:
+        if list(map(state_bytes, self.unchecked)) != before:
             self._find_missed_draw(args, states)
-        self._unwatched = []
+        self.unchecked = []
         return results
 
     def _find_missed_draw(self, args: tuple[Any, ...], states: list[Tensor]) -> None:
-        generators = self._unwatched
+        generators = self.unchecked
 
         class Search(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
-                before = list(map(state_bytes, generators))
-                result = super().run_node(node)
-                if list(map(state_bytes, generators)) != before:
-                    raise refusal(name_of(node.target), line_of(node), HIDDEN_DRAW)
-                return result
+                run = partial(super().run_node, node)
+                return without_draws(run, generators, name_of(node.target), partial(line_of, node))
 
-        search = Search(self._pinned.module)
+        search = Search(self.pinned.module)
         search.extra_traceback = False
         search.run(*tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), args), *states)
 

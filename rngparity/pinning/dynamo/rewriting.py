@@ -38,7 +38,7 @@ class PinnedGraph:
 
 
 def _copied(module: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo reads its own graph again after the backend has returned."""
+    """A copy to rewrite, since Dynamo reads its own graph again after the backend has returned."""
     graph = fx.Graph()
     nodes: dict[fx.Node, fx.Node] = {}
     graph.output(graph.graph_copy(module.graph, nodes))
@@ -108,10 +108,8 @@ class _Rewriter:
     def _pin(self, node: fx.Node, count: int, states: dict[torch.device, fx.Node]) -> PinnedSite:
         _refuse_unless_run_once(node)
         op, device, first = name_of(node.target), _device(node), _first_draw(node)
-        operands = tensors_in(example_arguments(node))
-        writes = (op.endswith("_") and not op.endswith("__")) or (
-            bool(operands) and operands[0] is example(node)
-        )
+        returns_operand = any(t is example(node) for t in tensors_in(example_arguments(node))[:1])
+        writes = returns_operand or (op.endswith("_") and not op.endswith("__"))
         layouts = () if bodies_of(node) else layouts_of(*example_arguments(node))
         draws = range(self.draws, self.draws + count)
         site = PinnedSite(op, function_of(node), line_of(first), self.streams, device, draws, layouts, writes)

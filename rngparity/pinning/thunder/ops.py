@@ -148,9 +148,7 @@ _check = operator("pinned_check", lambda holds, message: TensorProxy(like=holds)
 class ThunderSource(PhiloxSource):
     def numbers(self, dtype: torch.dtype, normal: bool = False) -> Any:
         shape, device = tuple(self.shape), str(self.device)
-        if self.device.type != "cuda" or "nvfuser" not in (
-            ex.name for ex in get_compile_data().executors_list
-        ):
+        if self.device.type != "cuda" or all(e.name != "nvfuser" for e in get_compile_data().executors_list):
             return _philox(self.state, self.draw, shape, device, dtype, normal)
         seed, offset = _seed_and_offset(self.state, self.draw)
         if not normal:

@@ -27,11 +27,11 @@ from rngparity.pinning.common.sites import (
     NAMED,
     Layouts,
     PinnedSite,
+    dropout_scale,
     pinned_call,
     register,
     unfused_attention,
 )
-from rngparity.pinning.common.substitution import dropout_scale
 from rngparity.pinning.thunder.ops import ThunderSource, operator, proxy_like
 from rngparity.pinning.thunder.strides import fakes, to_torch
 from rngparity.tracing.catalogue import KERNELS, Given, canonical
@@ -46,7 +46,7 @@ _attention = partial(attention, ones=thunder.torch.ones, torch_dtype=lambda prox
 
 
 def _layouts(site: PinnedSite, choice: int | None) -> Layouts:
-    """A transform learns the layouts at run time, and keeps them by the strides of the trace's inputs."""
+    """The layouts of the site's arguments. Under a transform, `choice` picks those for the call's strides."""
     return site.layouts if choice is None else site.layouts[choice]  # type: ignore[return-value]
 
 
@@ -159,7 +159,7 @@ class Pinner:
         return recipes.stream_of(kernel, arguments, source)
 
     def _on_template(self, site: PinnedSite, like: Any, args: Any, kwargs: Any) -> Any:
-        """The draw need not wait for `like`, nor keep it from being fused away."""
+        """A draw that takes only the form of `like`, and so does not keep it from being fused away."""
         form = (tuple(like.shape), to_torch(like.dtype), str(to_torch(like.device)))
         choice = self._choice if site.layouts is self._site.layouts else None
         result, self.state = _template(register(site.op, site), self.state, choice, form, args, kwargs)
@@ -181,9 +181,8 @@ def _on_copy(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _run_template(name: str, state: Tensor, choice: int | None, form: Any, args: Any, kwargs: Any) -> Any:
     site, (shape, dtype, device) = NAMED[name], form
-    like = empty_in(
-        _layouts(site, choice)[0] or Layout(range(len(shape))), shape, dtype, torch.device(device)
-    )
+    layout = _layouts(site, choice)[0] or Layout(range(len(shape)))
+    like = empty_in(layout, shape, dtype, torch.device(device))
     return site.run(state, (like, *args), kwargs, ())
 
 
@@ -198,7 +197,7 @@ _template = operator("pinned_draw_like", _template_meta, _run_template)
 
 
 def _pinned_call_meta(name: str, state: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For thunderfx. It leaves to Inductor the calls for which this raises, as it would the originals."""
+    """`pinned_call` in thunderfx, which leaves a call to Inductor if this raises, as it does unpinned."""
     site = NAMED[name]
     kind = thunder.torch._torch_to_thunder_function_map.get(site.function)
     if not isinstance(kind, SymbolKind) or prims.OpTags.AUTO_REGISTERED in (kind.tags or ()) or site.writes:

@@ -1,6 +1,6 @@
 """A Thunder trace run again on fake tensors, as the torch calls that the program made.
 
-Thunder's proxies have no strides, and eager's numbers depend on them. Uses private Thunder names.
+Thunder's proxies have no strides, and eager's numbers depend on them.
 """
 
 from collections import defaultdict

@@ -1,29 +1,86 @@
-"""The transform that pins a `thunder.jit` function. It imports Thunder."""
+"""The transform that pins a `thunder.jit` function, and refuses the draws that its trace does not hold."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import thunder.torch
 import torch
-from thunder.core import prims
+from thunder.core import interpreter, jit_ext, prims
+from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import IntegerProxy, TensorProxy, variableify
 from thunder.core.trace import TraceProvenance, from_trace, tracectx
 from thunder.core.transform_common import Transform
+from thunder.extend import TemporaryExecutor
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from rngparity.compat.patches import patch_for_good
+from rngparity.core.draws import Line
 from rngparity.pinning.common import keys
-from rngparity.pinning.common.refusals import refusal
+from rngparity.pinning.common.refusals import refusal, without_draws
 from rngparity.pinning.common.sites import NAMED, Layouts, PinnedSite, register
 from rngparity.pinning.thunder.ops import operator, proxy_like
-from rngparity.pinning.thunder.refusals import refuse_python_draws, watch_opaque_calls
 from rngparity.pinning.thunder.rewriting import Pinner, kernels_of
 from rngparity.pinning.thunder.strides import eager_layouts, to_torch, torch_functions
-from rngparity.tracing.kernels import default_generator
+from rngparity.tracing.calls import is_standard_library
+from rngparity.tracing.catalogue import name_of
+from rngparity.tracing.kernels import default_generator, tensors_in
 from rngparity.tracing.thunder_traces import Symbol, flattened, line_of, uses_generator, with_more_inputs
+
+_ONCE = "thunder.jit would {} once, while it traces, and not in each call; thunderfx can run it"
+
+
+def _objection(function: Any) -> str | None:
+    if function is torch.manual_seed or function is torch.cuda.manual_seed:
+        return _ONCE.format("seed")
+    pythons = function is random.Random.random or function is random.Random.getrandbits
+    owner, _, name = str(getattr(function, "__qualname__", "")).partition(".")
+    numpys = owner in ("RandomState", "Generator") and str(function.__module__).startswith("numpy.random")
+    return _ONCE.format("draw") if pythons or (numpys and name[:1] != "_" and "state" not in name) else None
+
+
+def _is_the_programs(file: str) -> bool:
+    return not is_standard_library(file) and file != interpreter.__file__
+
+
+@cache
+def _refuse_python_draws() -> None:
+    """Refuse Python's draws and seeding in the functions that have a `PinTransform`."""
+
+    def refuse(function: Any, reason: str, *_: Any, **__: Any) -> Any:
+        frames = reversed(interpreter.get_interpreterruntimectx().frame_stack)
+        frame = next(frame for frame in frames if _is_the_programs(frame.code.co_filename))
+        line = Line(frame.code.co_filename, frame.positions.lineno) if frame.positions else None
+        return interpreter.do_raise(refusal(name_of(function), line, reason))
+
+    def lookaside(find_lookaside: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reason = _objection(function)
+        if reason and any(isinstance(each, PinTransform) for each in get_compile_data().transforms):
+            return partial(refuse, function, reason)
+        return find_lookaside(function, *args, **kwargs)
+
+    patch_for_good(jit_ext, "general_jit_lookaside", lookaside)
+
+
+def _watched(function: Callable[..., Any], symbol: Any, *args: Any, **kwargs: Any) -> Any:
+    devices = {torch.device("cpu"), *(tensor.device for tensor in tensors_in((args, kwargs)))}
+    run, generators = partial(function, *args, **kwargs), list(map(default_generator, devices))
+    return without_draws(run, generators, symbol.sym.name, partial(line_of, symbol))
+
+
+def _watch_opaque_calls(trace: Any) -> None:
+    """Make the trace refuse the program's own extensions if they turn out to draw."""
+    for symbol in trace.bound_symbols:
+        executor = symbol.sym.executor
+        is_opaque = isinstance(executor, TemporaryExecutor) or getattr(executor, "name", "") == "custom_op"
+        if is_opaque and (functions := symbol._call_ctx):
+            symbol._call_ctx = {name: partial(_watched, run, symbol) for name, run in functions.items()}
 
 
 class _LayoutTable:
@@ -73,7 +130,7 @@ _set_state = thunder.executors.torchex.ex.register_operator(
 class PinTransform(Transform):  # type: ignore[misc]
     def __init__(self, streams: str) -> None:
         self.streams = streams
-        refuse_python_draws(PinTransform)
+        _refuse_python_draws()
 
     def _site(self, symbol: Symbol, first: int) -> PinnedSite:
         op = symbol.sym.name
@@ -87,7 +144,7 @@ class PinTransform(Transform):  # type: ignore[misc]
         raise refusal(op, line_of(symbol), "no torch function takes its arguments")
 
     def transform_trace_post_optimization(self, trace: Any, **_: Any) -> Any:
-        watch_opaque_calls(trace)
+        _watch_opaque_calls(trace)
         return trace
 
     def transform_traces_pre_prologue(self, prologue: Any, trace: Any, epilogue: Any, **_: Any) -> Any:
@@ -101,10 +158,8 @@ class PinTransform(Transform):  # type: ignore[misc]
             return prologue, trace, epilogue
 
         pinned = from_trace(trace)
-        unpacked = next(
-            (i for i, s in enumerate(symbols) if not s.sym.name.startswith("unpack")), len(symbols)
-        )
-        pinned.bound_symbols.extend(symbols[:unpacked])
+        pinned.bound_symbols.extend(takewhile(lambda s: s.sym.name.startswith("unpack"), symbols))
+        unpacked = len(pinned.bound_symbols)
         states: dict[str | None, Any]
         with tracectx(pinned):
             if self.streams == "philox":
@@ -112,10 +167,8 @@ class PinTransform(Transform):  # type: ignore[misc]
             else:
                 inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
                 table = _LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
-                sites = {
-                    i: replace(sites[i], layouts=known)  # type: ignore[arg-type]
-                    for i, known in zip(sites, table.layouts, strict=True)
-                }
+                for position, known in zip(sites, table.layouts, strict=True):
+                    sites[position] = replace(sites[position], layouts=known)  # type: ignore[arg-type]
                 choice = _choose(register("layouts", table), *inputs)
                 states = {device: _get_state(device) for device in {str(s.device): 0 for s in sites.values()}}
             for position in range(unpacked, len(symbols)):
