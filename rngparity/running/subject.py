@@ -10,20 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rngparity.compat.thunder_stalls import thunder_symbol_made_portable
 from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Evidence
-from rngparity.core.portable import thunder_symbol_made_portable
 from rngparity.core.trees import name_of_path, walk
+from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
 from rngparity.generators.cuda import default_generators
-from rngparity.generators.guarding import (
-    NUMPY_GLOBAL,
-    PYTHON_GLOBAL,
-    fingerprints,
-    guard,
-    set_state,
-    state_of,
-)
 from rngparity.running.captured_state import CapturedState, SavedTensor
 from rngparity.running.inputs import Inputs, copy_tensors
 from rngparity.running.variants import Grad
@@ -98,7 +91,7 @@ def is_differentiable(tensor: Tensor) -> bool:
 
 
 def cotangent(name: str, like: Tensor) -> Tensor:
-    """Fixed and irregular: with ones, the gradient through a softmax or a norm would vanish."""
+    """A fixed, irregular cotangent. With ones, the gradient through a softmax or a norm would vanish."""
     generator = torch.Generator().manual_seed(crc32(name.encode()))
     return torch.randn(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like)
 
@@ -121,10 +114,8 @@ class Subject:
 
     @property
     def is_on_cuda(self) -> bool:
-        tensors = [
-            *self.named_inputs(self.inputs[0]).values(),
-            *(s.tensor for s in self.captured.tensors.values()),
-        ]
+        captured = [saved.tensor for saved in self.captured.tensors.values()]
+        tensors = [*self.named_inputs(self.inputs[0]).values(), *captured]
         return self.default_device is not None or any(tensor.is_cuda for tensor in tensors)
 
     @contextmanager
@@ -186,9 +177,8 @@ class Subject:
         leaves = [saved for saved in self.captured.tensors.values() if saved.tensor.is_leaf]
         trained = [saved for saved in leaves if saved.requires_grad]
         if not trained and self.all_inputs_grad:
-            trained = [
-                s for s in leaves if isinstance(s.tensor, torch.nn.Parameter) and s.version is not None
-            ]
+            parameters = [saved for saved in leaves if isinstance(saved.tensor, torch.nn.Parameter)]
+            trained = [saved for saved in parameters if saved.version is not None]
         return {self.captured.name(s): s.tensor for s in trained if is_differentiable(s.tensor)}
 
     def _prepare(self, conditions: Conditions) -> tuple[Inputs, dict[str, Tensor]]:

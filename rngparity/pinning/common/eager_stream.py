@@ -1,12 +1,12 @@
 """Eager's own kernels as a pure op, `rngparity::eager_draw`: a generator's state goes in, and comes out.
 
 Each draw needs the state that the one before it left, so no compiler can drop, merge or reorder them,
-and one that is recomputed gets its numbers again. Uses private torch names: op schemas.
+and one that is recomputed gets its numbers again.
 """
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -22,7 +22,7 @@ from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
 
 @contextmanager
 def drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
-    """Many kernels take no generator, so the default one is lent the state."""
+    """Lend the state to the default generator, since many kernels take no other."""
     generator = default_generator(device)
     own = generator.get_state()
     generator.set_state(state.clone() if state.storage_offset() else state)  # it ignores the offset
@@ -85,17 +85,13 @@ def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int
     return KernelCall(attrgetter(op)(torch.ops), build(args), {k: build(v) for k, v in kwargs.items()})
 
 
-def _written(call: KernelCall) -> list[str]:
-    return [a.name for a in call.op._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
     """Run the kernel, and give the arguments that it writes and then its new tensors."""
     if call.name == "native_dropout":
         if call.device.type != "cpu":
             return [call.run()[1]]
         return [torch.empty_like(call.args[0], dtype=torch.bool).bernoulli_(call.keep_probability)]
-    written = _written(call)
+    written = call.written
     if written:
         arguments = call.arguments
         for name in written:
@@ -133,7 +129,7 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     if call.name == "native_dropout":
         return products[0], after
     arguments, new = call.arguments, iter(products)
-    targets = {name: arguments[name].copy_(next(new)) for name in _written(call)}
+    targets = {name: arguments[name].copy_(next(new)) for name in call.written}
     schema = call.op._schema
     if any(str(returned.type) != "Tensor" for returned in schema.returns):
         with disable_proxy_modes_tracing(), _unmoved(call.device):  # fused attention also returns sizes
@@ -146,10 +142,6 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     return results[0] if len(results) == 1 else tuple(results), after
 
 
-@contextmanager
-def _unmoved(device: torch.device) -> Iterator[None]:
-    if torch._guards.active_fake_mode() is not None:
-        yield
-        return
-    with drawing_from(default_generator(device).get_state(), device):
-        yield
+def _unmoved(device: torch.device) -> AbstractContextManager[Any]:
+    is_real = torch._guards.active_fake_mode() is None
+    return drawing_from(default_generator(device).get_state(), device) if is_real else nullcontext()
