@@ -12,14 +12,13 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from rngparity.compare.chance import needed_evidence
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions
 from rngparity.running.variants import Grad
 
 K = TypeVar("K", bound=Hashable)
 
-FALSE_ALARM_RATE = 1e-7
-"""For all pairs of streams together."""
 _ELEMENTS_WANTED, _ELEMENTS_USED, _MOST_SEED_PAIRS = 1024, 2**14, 128
 
 
@@ -33,7 +32,7 @@ class Agreement(Generic[K]):
 
     @property
     def threshold(self) -> float:
-        return math.sqrt(2 * math.log(max(2, len(self.keys)) ** 2 / FALSE_ALARM_RATE))
+        return math.sqrt(2 * needed_evidence(len(self.keys) ** 2))
 
     def _at(self, table: Tensor, a: K, b: K) -> float:
         known = a in self.keys and b in self.keys

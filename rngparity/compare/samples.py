@@ -6,8 +6,11 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-FALSE_ALARM_RATE = 1e-7
-"""For each test. A kind of draw gets fewer than 20 of them."""
+from rngparity.compare.chance import binomial_evidence, needed_evidence
+from rngparity.compare.laws import QUANTILES
+
+_TESTS = 80
+"""Of one family, at most: 16 kinds of draw, each whole and in four parts."""
 _FEW_VALUES = 256
 _SIGMAS = 8.0
 
@@ -52,23 +55,26 @@ class Sample:
 
 
 def shape_gap(own: Sample, reference: Sample) -> str | None:
-    """Kolmogorov and Smirnov's statistic, against the Dvoretzky-Kiefer-Wolfowitz bound for each side."""
-    points = reference.ordered[:: max(1, len(reference) // 2048)]
-    slack = own.slack(points)
-    below = np.nextafter(points - slack, -np.inf)
-    gap = max(
-        (reference.share_up_to(points) - own.share_up_to(points + slack)).max(),
-        (own.share_up_to(below) - reference.share_up_to(np.nextafter(points, -np.inf))).max(),
-    )
-    bound = sum(math.sqrt(math.log(4 / FALSE_ALARM_RATE) / (2 * len(side))) for side in (own, reference))
-    if gap > bound + own.eps:
-        return f"its distribution function is {gap:.3f} away from eager's; chance explains {bound:.3f}"
+    """The share of values up to each of many points, the far tails included, against both samples' share."""
+    pooled = np.sort(np.concatenate([own.ordered, reference.ordered]))
+    points = pooled[(np.concatenate([QUANTILES, np.linspace(0, 1, 256)]) * (len(pooled) - 1)).astype(int)]
+    points = np.concatenate([points, np.nextafter(points, -np.inf)])
+    expected, slack = reference.share_up_to(points), own.slack(points)
+    shares = np.clip(expected, own.share_up_to(points - slack), own.share_up_to(points + slack))
+    both = (shares * len(own) + expected * len(reference)) / len(pooled)
+    # Given the pooled values, the counts are hypergeometric, and so obey the binomial's bound.
+    evidence = binomial_evidence(shares * len(own), len(own), both, own.eps)
+    at = evidence.argmax()
+    if evidence[at] > needed_evidence(2 * len(points) * _TESTS):
+        return (
+            f"{shares[at]:.3%} of its values are at most {points[at]:.4g}, and {expected[at]:.3%} of eager's"
+        )
     return None
 
 
 def _beyond_chance(count: int, own: Sample, reference: Sample) -> bool:
     """Of exchangeable values, the most extreme `count` are all on one side with about this chance."""
-    return count * math.log(len(own) / (len(own) + len(reference))) < math.log(FALSE_ALARM_RATE)
+    return count * math.log(1 + len(reference) / len(own)) > needed_evidence(_TESTS)
 
 
 def strays(own: Sample, reference: Sample) -> str | None:

@@ -57,7 +57,8 @@ class StreamComparison:
     exact: bool = True
 
 
-def _redraw(salt: int, event: KernelDraw, _: object) -> Tensor | None:
+def redraw(salt: int, event: KernelDraw, _: object = None) -> Tensor | None:
+    """Other honest numbers for a draw. Its generator is left where it was."""
     generator, call = event.call.generator, event.call.detached()
     state = generator.get_state()
     generator.manual_seed(2**31 + salt)
@@ -167,7 +168,7 @@ class StreamComparator:
         return self._reference.run_under(seed, conditions, lambda: jitter)
 
     def _redrawn(self, draws: Iterable[int], salt: int) -> Run:
-        sources = {index: partial(_redraw, 2**16 * salt + index) for index in draws}
+        sources = {index: partial(redraw, 2**16 * salt + index) for index in draws}
         return self._reference.replay(self._reference.seed, self._conditions, self._recording, sources)[0]
 
     def _spread(self, seed: int, runs: Iterable[Run]) -> dict[str, Distance]:

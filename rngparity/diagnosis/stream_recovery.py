@@ -30,7 +30,7 @@ from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant
 from rngparity.tracing.recording import Recording
-from rngparity.tracing.replay import StreamSource, align, source_from
+from rngparity.tracing.replay import OnReplayedDraw, StreamSource, align, source_from
 
 CONFIRMING_SEEDS = 6
 MAX_REPLAYED_OPS = 20_000
@@ -83,31 +83,37 @@ class StreamHypothesis:
         sources = {index: source_from(seen[index]) for index in schedulable(recording) if index in seen}
         return {index: source for index, source in sources.items() if source}
 
-    def replayed(self, seed: int, nth: int = 0, *, quick: bool = False) -> tuple[Verdict, dict[int, Tensor]]:
+    def replayed(
+        self, seed: int, nth: int = 0, *, quick: bool = False, on_stream: OnReplayedDraw | None = None
+    ) -> tuple[Verdict, dict[int, Tensor]]:
         """How an eager replay of the candidate streams compares with what was observed, and those streams."""
         reference, grad, observed = self.trial.reference, self.variant.grad, self.observed(seed, nth)
         sources = self.sources(seed, nth)
         if sources is None:
             return Verdict.DIFFERENT, {}
         recording = self.recording(seed)
-        run, replay = reference.replay(observed.start, Conditions(grad, self.call), recording, sources)
+        run, replay = reference.replay(
+            observed.start, Conditions(grad, self.call), recording, sources, on_stream=on_stream
+        )
         names = [name for name in recording.random_values if name in observed.values]
         comparator = stream_comparator(reference, grad, self.call)
         verdict = comparator.compare(run.values, observed.values, seed, names, quick=quick).verdict
         return Verdict.DIFFERENT if replay.diverged and sources else verdict, replay.streams
 
-    def streams(self, seed: int, nth: int = 0, *, quick: bool = False) -> dict[int, Tensor] | None:
+    def confirmed(
+        self, seed: int, nth: int = 0, *, quick: bool = False, on_stream: OnReplayedDraw | None = None
+    ) -> dict[int, Tensor] | None:
         """The streams of the live draws, if a replay confirms them."""
+        verdict, streams = self.replayed(seed, nth, quick=quick, on_stream=on_stream)
+        # In 16 bits a replay may be unable to decide. An exposure that changed nothing is proof too.
+        if verdict is Verdict.SAME or (verdict is Verdict.UNDECIDED and self.is_faithful(seed, nth)):
+            live = self.recording(seed).live_returning(self.variant.outputs)
+            return {index: stream for index, stream in streams.items() if index in live}
+        return None
 
-        def confirm() -> dict[int, Tensor] | None:
-            verdict, streams = self.replayed(seed, nth, quick=quick)
-            # In 16 bits a replay may be unable to decide. An exposure that changed nothing is proof too.
-            if verdict is Verdict.SAME or (verdict is Verdict.UNDECIDED and self.is_faithful(seed, nth)):
-                live = self.recording(seed).live_returning(self.variant.outputs)
-                return {index: stream for index, stream in streams.items() if index in live}
-            return None
-
-        return confirm() if quick else self.trial.memo((self, seed, nth), confirm)
+    def streams(self, seed: int, nth: int = 0) -> dict[int, Tensor] | None:
+        """The same, kept for whoever asks again."""
+        return self.trial.memo((self, seed, nth), lambda: self.confirmed(seed, nth))
 
     def is_faithful(self, seed: int, nth: int = 0) -> bool:
         """Whether every live draw was exposed, and doing so left the outputs as they were."""
@@ -123,7 +129,7 @@ class StreamHypothesis:
 
     def holds(self, *, quick: bool = False) -> bool:
         seeds = self.trial.reference.seeds[:CONFIRMING_SEEDS]
-        return all(self.streams(seed, quick=quick) is not None for seed in seeds)
+        return all((self.confirmed(s, quick=True) if quick else self.streams(s)) is not None for s in seeds)
 
     def log_distance(self, seed: int) -> float:
         """How far a replay of the candidate streams lies from the observed outputs."""
@@ -176,7 +182,7 @@ def recover_streams(trial: Trial, variant: Variant, call: int = 0) -> StreamHypo
     """The confirmed streams of a variant, or None if nothing that was tried explains its outputs."""
 
     def search() -> StreamHypothesis | None:
-        with _not_judged(trial):
+        with not_judged(trial):
             return _search(StreamHypothesis(trial, variant, call))
 
     trial.run(variant, trial.reference.seed, call)
@@ -184,7 +190,7 @@ def recover_streams(trial: Trial, variant: Variant, call: int = 0) -> StreamHypo
 
 
 @contextmanager
-def _not_judged(trial: Trial) -> Iterator[None]:
+def not_judged(trial: Trial) -> Iterator[None]:
     """Whether a helper variant was compiled has no bearing on a verdict."""
     before = dict(trial.uncompiled)
     yield

@@ -1,16 +1,18 @@
 """Gathering the evidence for one property, and turning it into a status."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
 
 from rngparity.core.blame import Raised
+from rngparity.core.draws import Draw
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Cuts
 from rngparity.core.verdicts import Cause, Status
 from rngparity.report.accuracy import Accuracy
 from rngparity.report.findings import Explanation, Finding
+from rngparity.report.limits import DetectionLimits
 from rngparity.report.results import Outcome
 from rngparity.running.trial import Crash, OverBudget, Trial
 
@@ -48,6 +50,7 @@ class PropertyResult:
         self.earlier = earlier
         self._trial, self._property, self._topic, self._device = trial, property, topic, device
         self._accuracies: tuple[Accuracy, ...] = ()
+        self._limits: tuple[DetectionLimits, ...] = ()
         self._findings: dict[Hashable, Finding] = {}
         self._reasons: dict[Status, list[str]] = {status: [] for status in Status}
         self._deferred: list[str] = []
@@ -62,6 +65,10 @@ class PropertyResult:
     def has_found(self, key: Hashable) -> bool:
         """Whether `fails` was given this key."""
         return key in self._findings
+
+    def names_any(self, draws: Collection[Draw]) -> bool:
+        """Whether a finding so far is about one of these draws."""
+        return any(draw in draws for finding in self._findings.values() for draw in finding.draws)
 
     def holds(self, caveat: str | None = None) -> None:
         """A comparison was made, and the promise was kept."""
@@ -118,6 +125,10 @@ class PropertyResult:
         if accuracies and (replacing or not self._accuracies):
             self._accuracies = tuple(accuracies)
 
+    def detects(self, limits: Sequence[DetectionLimits]) -> None:
+        """Enter what the tests of the program's own numbers could have detected."""
+        self._limits = self._limits or tuple(limits)
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """An exception ends the block and is entered, and the property goes on with its other variants."""
@@ -149,7 +160,9 @@ class PropertyResult:
             outcome = Outcome(Status.SKIPPED, reasons=_distinct(self._reasons[Status.SKIPPED]))
         else:
             outcome = Outcome(Status.INCONCLUSIVE, reasons=("nothing was compared",))
-        return replace(outcome, crashes=crashes, accuracies=self._accuracies, harness_bugs=bugs)
+        return replace(
+            outcome, crashes=crashes, accuracies=self._accuracies, harness_bugs=bugs, limits=self._limits
+        )
 
     def _mend_for(self, explanation: Explanation) -> str | None:
         """Pinning mends a fault in the streams of torch's own draws."""

@@ -1,7 +1,7 @@
 """Each draw keeps its range, finiteness, resolution and distribution.
 
-A program's own draws are too few to show one bad value in ten thousand. So each kind of draw is made again
-by a probe, under the same executor, and half a million values are held against eager's.
+Kernels go wrong by shape and by offset, which only the program's own numbers show. Those may be too few for
+one bad value in ten thousand. So a probe also makes each kind of draw again, half a million times.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,7 @@ from rngparity.core.errors import ProgramError
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.probes import SIZE, DrawKind, draw_kind, probing
 from rngparity.diagnosis.schedules import schedulable
+from rngparity.judging.flaws import enter_flaws, power_against_bias
 from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
@@ -32,6 +33,7 @@ CALLS = 8
 """With `SIZE`, 524,288 values: 52 bad ones are expected where one in ten thousand is bad."""
 MAX_KINDS = 16
 ENOUGH = 2**17
+_HEADLINE = "a draw does not keep its distribution"
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -40,15 +42,19 @@ def _torchs_draws(trial: Trial) -> list[RecordedKernel]:
     return [recording.kernels[i] for i in schedulable(recording) if 0 not in recording.draws[i].shape]
 
 
-def needs_probes(trial: Trial) -> str | None:
-    if not _torchs_draws(trial):
-        return "none of torch's draws is made"
-    return (
-        None if trial.executor.front_end.takes_any_function else "the executor takes generated programs only"
-    )
+def needs_torchs_draws(trial: Trial) -> str | None:
+    return None if _torchs_draws(trial) else "none of torch's draws is made"
 
 
 def check(trial: Trial, result: PropertyResult) -> None:
+    if trial.executor.front_end.takes_any_function:
+        _check_probes(trial, result)
+    for grad in trial.modes:
+        with result.attempt():
+            enter_flaws(trial, result, grad, _HEADLINE, lambda f: f.calls_apart is None, power_against_bias)
+
+
+def _check_probes(trial: Trial, result: PropertyResult) -> None:
     with result.attempt():
         trial.run(trial.baseline, trial.reference.seed)
         kinds: dict[DrawKind, list[RecordedKernel]] = {}
@@ -104,7 +110,7 @@ def _probe(trial: Trial, result: PropertyResult, kinds: dict[DrawKind, list[Reco
                 for cause, text in faults[:1]:
                     explanation = Explanation(cause, tuple(each.draw for each in draws))
                     result.fails(
-                        f"a draw does not keep its distribution ({grad.value})",
+                        f"{_HEADLINE} ({grad.value})",
                         explanation,
                         [text],
                         key=explanation,
@@ -211,4 +217,4 @@ def _real(values: Tensor) -> Tensor:
     return (torch.view_as_real(values).flatten(1) if values.is_complex() else values).double()
 
 
-PROPERTY = Property("distribution", check, Topic.DISTRIBUTION, needs=(needs_draws, needs_probes))
+PROPERTY = Property("distribution", check, Topic.DISTRIBUTION, needs=(needs_draws, needs_torchs_draws))

@@ -1,5 +1,6 @@
 """Successive calls get new numbers exactly where eager's do."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,6 +13,7 @@ from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.schedules import schedulable
 from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
+from rngparity.judging.flaws import enter_flaws, power_against_reuse, self_repeating
 from rngparity.judging.property import Property, needs_draws, needs_random_output
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
@@ -20,24 +22,34 @@ from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 from rngparity.tracing.kernels import state_bytes
 
-FEW_CALLS, MANY_CALLS = 4, 96
+FEW_CALLS, MANY_CALLS = 8, 96
 """A few show a freeze after warming up. It takes many to tell a frozen coin from a run of heads."""
+_REUSES = "a draw reuses numbers in successive calls"
 _SIGMAS = 5.3  # a false alarm in about a million
 
 
 def check(trial: Trial, result: PropertyResult) -> None:
     for grad in trial.modes:
         with result.attempt():
-            if _outputs_are_fresh(trial, result, Variant(grad)) and grad is not Grad.NO_GRAD:
+            if not _outputs_are_fresh(trial, result, Variant(grad)):
+                continue
+            if grad is not Grad.NO_GRAD:
                 _check_each_draw(trial, result, Variant(grad))
+            enter_flaws(
+                trial,
+                result,
+                grad,
+                _REUSES,
+                lambda flaw: bool(flaw.calls_apart),
+                power_against_reuse,
+                self_repeating,
+            )
 
 
-def _repeats(runs: Sequence[Run], name: str) -> list[bool]:
-    """For each call after the first, whether it gave what an earlier one gave."""
+def _repeats(runs: Sequence[Run], name: str, back: int) -> list[bool]:
+    """For each call after the first, whether it gave what one of so many calls before it gave."""
     values = [run.values.get(name) for run in runs]
-    return [
-        any(identical(value, old) for old in values[max(0, n - 2) : n]) for n, value in enumerate(values)
-    ][1:]
+    return [any(identical(values[n], old) for old in values[:n][-back:]) for n in range(1, len(values))]
 
 
 def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -> bool:
@@ -48,18 +60,19 @@ def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -
         return reference.in_a_row(variant.grad, seed, count), trial.in_a_row(variant, seed, count)
 
     eager, own = both(FEW_CALLS)
-    for name in recording.random_values:
+    # An output with few possible values always repeats within many calls, so the nearest are tried alone.
+    for name, back in itertools.product(recording.random_values, (2, FEW_CALLS - 1)):
         involved = tuple(d for d in recording.draws if d.index in recording.sources[name] or not d.is_torchs)
-        if _repeats(eager, name) == _repeats(own, name):
+        if _repeats(eager, name, back) == _repeats(own, name, back):
             continue
-        if all(_repeats(eager, name)) and recording.reseeded:
+        if all(_repeats(eager, name, back)) and recording.reseeded:
             comparison = comparator.compare(own[0].values, own[-1].values, seed, [name])
             if comparison.verdict is Verdict.DIFFERENT:
                 headline = f"successive calls get new numbers where eager's repeat ({variant})"
                 result.fails(headline, Explanation(Cause.REDRAWN, involved), comparison.details)
                 return False
             continue
-        expected, observed = (sum(_repeats(runs, name)) for runs in both(MANY_CALLS))
+        expected, observed = (sum(_repeats(runs, name, back)) for runs in both(MANY_CALLS))
         if observed - expected > _SIGMAS * math.sqrt(max(1, min(observed + expected, MANY_CALLS / 2))):
             details = [
                 f"{name} repeats in {observed} of {MANY_CALLS - 1} later calls, and in eager in {expected}"
@@ -70,7 +83,7 @@ def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -
                 details,
             )
             return False
-        if observed > expected + 2 and (expected == 0 or observed == MANY_CALLS - 1):
+        if observed > expected + 2 and (expected == 0 or (observed == MANY_CALLS - 1 and back == 2)):
             result.doubts(
                 f"{name} repeats in {observed} of {MANY_CALLS - 1} calls, which chance could explain"
             )
@@ -135,7 +148,8 @@ def _test_statistically(trial: Trial, result: PropertyResult, hypothesis: Stream
     if own is None:
         result.doubts(f"{grad.value}: the outputs are new, but {UNESTABLISHED}")
         return
-    pairs = [(a, b) for a, b in own.dependent_pairs() if a[0] != b[0]]
+    misleading = self_repeating(trial, grad)
+    pairs = [(a, b) for a, b in own.dependent_pairs() if a[0] != b[0] and not {a[1], b[1]} & misleading]
     constant = [key for key in own.keys if not own.changes(key)]
     if not pairs and not constant:
         return
@@ -150,7 +164,7 @@ def _test_statistically(trial: Trial, result: PropertyResult, hypothesis: Stream
     if stale:
         fates = tuple((fate,) for fate in stale.values())
         explanation = Explanation(Cause.FROZEN, tuple(draws[index] for index in stale), fates)
-        result.fails(f"a draw reuses numbers in successive calls ({hypothesis.variant})", explanation)
+        result.fails(f"{_REUSES} ({hypothesis.variant})", explanation)
 
 
 PROPERTY = Property("fresh", check, Topic.STREAMS, needs=(needs_draws, needs_random_output))

@@ -1,11 +1,12 @@
-"""Distinct draws get distinct, uncorrelated streams, in every grad mode."""
+"""No number is used twice in a call: distinct draws, and parts of one draw, are uncorrelated."""
 
 from functools import partial
 
 from rngparity.compare.dependence import agreement, eager_streams, is_the_programs_own
 from rngparity.core.verdicts import Cause
-from rngparity.diagnosis.schedules import schedulable
+from rngparity.diagnosis.pooling import live_draws
 from rngparity.diagnosis.stream_recovery import UNESTABLISHED, StreamHypothesis, recover_streams
+from rngparity.judging.flaws import enter_flaws, power_against_reuse, self_repeating
 from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation, ReceivedStream
@@ -13,25 +14,29 @@ from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 
 
-def needs_two_draws(trial: Trial) -> str | None:
-    recording = trial.reference.recording(trial.baseline.grad)
-    live = recording.live().intersection(schedulable(recording))
-    return None if len(live) >= 2 else "fewer than two of torch's draws reach an output"
+def needs_live_draw(trial: Trial) -> str | None:
+    return None if live_draws(trial, trial.baseline.grad) else "none of torch's draws reaches an output"
 
 
 def check(trial: Trial, result: PropertyResult) -> None:
     for grad in trial.modes:
         with result.attempt():
-            hypothesis = _recovered(trial, grad)
-            if hypothesis is None:
-                result.doubts(f"{grad.value}: {UNESTABLISHED}")
-            elif hypothesis.exposed is not None:
-                _test_statistically(trial, result, hypothesis)
-            elif hypothesis.schedule is None or not hypothesis.schedule.merged:
-                result.holds()  # each draw has a stretch of the generator to itself
-            else:
-                for copy, original in hypothesis.schedule.merged:
-                    _report(result, hypothesis, Cause.MERGED, original, copy, "got the same numbers")
+            if len(live_draws(trial, grad)) > 1:
+                _check_pairs(trial, result, grad)
+            headline = "numbers are used twice in one call"
+            enter_flaws(trial, result, grad, headline, lambda f: f.calls_apart == 0, power_against_reuse)
+
+
+def _check_pairs(trial: Trial, result: PropertyResult, grad: Grad) -> None:
+    """Over many seeds, which tells even of two single coins."""
+    hypothesis = _recovered(trial, grad)
+    if hypothesis is None:
+        result.doubts(f"{grad.value}: {UNESTABLISHED}")
+    elif hypothesis.exposed is not None:
+        _test_statistically(trial, result, hypothesis)
+    elif hypothesis.schedule is not None:
+        for copy, original in hypothesis.schedule.merged:
+            _report(result, hypothesis, Cause.MERGED, original, copy, "got the same numbers")
 
 
 def _recovered(trial: Trial, grad: Grad) -> StreamHypothesis | None:
@@ -54,14 +59,13 @@ def _test_statistically(trial: Trial, result: PropertyResult, hypothesis: Stream
     pairs, unsure = own.dependent_pairs(), [draw for draw in own.keys if not own.is_telling(draw)]
     eagers = agreement(reference, partial(eager_streams, reference, grad)) if pairs or unsure else None
     for a, b in pairs:
-        if not is_the_programs_own(own, eagers, a, b):
+        if not is_the_programs_own(own, eagers, a, b) and self_repeating(trial, grad).isdisjoint((a, b)):
             merged = own.share(a, b) > 0.99
             what = "got the same numbers" if merged else f"are correlated (agreement {own.share(a, b):+.2f})"
             _report(result, hypothesis, Cause.MERGED if merged else Cause.UNKNOWN, a, b, what)
     for draw in unsure:
         if eagers is not None and eagers.changes(draw) and not hypothesis.recording(reference.seed).reseeded:
             result.doubts(f"draw {draw} changed too seldom between seeds for a test")
-    result.holds()
 
 
 def _report(
@@ -79,4 +83,4 @@ def _report(
     result.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
 
 
-PROPERTY = Property("independence", check, Topic.STREAMS, needs=(needs_draws, needs_two_draws))
+PROPERTY = Property("independence", check, Topic.STREAMS, needs=(needs_draws, needs_live_draw))

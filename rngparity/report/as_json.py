@@ -58,6 +58,7 @@ def _executor(executor: ExecutorReport) -> dict[str, Any]:
         "segments": executor.segments,
         "notes": executor.notes,
         "accuracy": [_accuracy(row) for row in executor.accuracies],
+        "limits": [asdict(each) for each in executor.limits],
         "properties": {name: _outcome(outcome) for name, outcome in executor.outcomes.items()},
     }
 

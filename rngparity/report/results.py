@@ -10,6 +10,7 @@ from rngparity.core.verdicts import Cause, Status
 from rngparity.report.accepted import Acceptance
 from rngparity.report.accuracy import Accuracy, AccuracyTable
 from rngparity.report.findings import Finding
+from rngparity.report.limits import DetectionLimits
 from rngparity.report.matching import Problem
 
 
@@ -29,6 +30,7 @@ class Outcome:
     crashes: tuple[str, ...] = ()
     accuracies: tuple[Accuracy, ...] = ()
     harness_bugs: tuple[str, ...] = ()
+    limits: tuple[DetectionLimits, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "status", Status(self.status))
@@ -71,6 +73,11 @@ class ExecutorReport:
     @property
     def accuracies(self) -> list[Accuracy]:
         return [row for outcome in self.outcomes.values() for row in outcome.accuracies]
+
+    @property
+    def limits(self) -> tuple[DetectionLimits, ...]:
+        """For each draw whose numbers are the executor's own, the least faults that would have shown."""
+        return next((outcome.limits for outcome in self.outcomes.values() if outcome.limits), ())
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,7 +20,7 @@ from rngparity.running.isolation import functions_running
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
 from rngparity.running.variants import Grad
 from rngparity.tracing.recording import Recorder, Recording
-from rngparity.tracing.replay import Replay, StreamSource
+from rngparity.tracing.replay import OnReplayedDraw, Replay, StreamSource
 
 T = TypeVar("T")
 
@@ -113,8 +113,9 @@ class Reference:
         recording: Recording,
         sources: Mapping[int, StreamSource],
         fill: float = 1.0,
+        on_stream: OnReplayedDraw | None = None,
     ) -> tuple[Run, Replay]:
-        replay = Replay(recording, sources, fill)
+        replay = Replay(recording, sources, fill, on_stream)
         if conditions.backward is not None:
             conditions = replace(conditions, backward=replay.backward)
         return self.run_under(start, conditions, replay.forward), replay

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from rngparity.core.draws import ObservedDraw, Site
+from rngparity.core.draws import Draw, ObservedDraw, Site
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import CALLS, Given, canonical
 from rngparity.tracing.flow import in_backward
@@ -16,6 +16,8 @@ from rngparity.tracing.recording import RecordedKernel, Recording
 
 StreamSource = Callable[[KernelDraw, Given], Tensor | None]
 """Gives a draw's stream, from the kernel's own draw and the arguments of the torch call around it."""
+OnReplayedDraw = Callable[[Draw, KernelDraw, Given, Tensor], None]
+"""Hears of a draw, with the stream that it ends up with."""
 
 
 class Replay:
@@ -31,11 +33,17 @@ class Replay:
         recomputed: The draws that backward made again.
     """
 
-    def __init__(self, recording: Recording, sources: Mapping[int, StreamSource], fill: float = 1.0) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        sources: Mapping[int, StreamSource],
+        fill: float = 1.0,
+        on_stream: OnReplayedDraw | None = None,
+    ) -> None:
         self.streams: dict[int, Tensor] = {}
         self.diverged = False
         self.recomputed: list[int] = []
-        self._sources, self._fill = sources, fill
+        self._sources, self._fill, self._on_stream = sources, fill, on_stream
         self._expected = iter(recording.kernels.values())
         self._calls = CallTracker()
         self._by_state: dict[tuple[bytes, tuple[int, ...]], int] = {}
@@ -62,8 +70,11 @@ class Replay:
         if own is None:
             return
         source, call = self._sources.get(index), self._calls.current
-        stream = source(event, call.given if call else Given((), {})) if source else None
+        given = call.given if call else Given((), {})
+        stream = source(event, given) if source else None
         self.streams[index] = (own if stream is None else stream).detach().to("cpu", copy=True)
+        if self._on_stream is not None:
+            self._on_stream(expected.draw, event, given, self.streams[index])
         if stream is not None:
             self._write(event, index)
 

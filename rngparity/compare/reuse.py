@@ -1,0 +1,256 @@
+"""Tests for numbers that are used twice: within a draw, between draws, or between calls.
+
+Three tests, each for what the others cannot see:
+- Runs: one stretch of numbers occurs twice, anywhere, or transposed. One long enough run is proof.
+- Overlap: wide floats recur more than chance allows, in any order.
+- Correlation: at some shift the coins agree too often. That also sees through unknown elements, partial
+  copies, and two distributions that are made from the same bits.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rngparity.compare.chance import (
+    FALSE_ALARM_RATE,
+    SIGMAS_OF_POWER,
+    martingale_evidence,
+    needed_evidence,
+    poisson_evidence,
+)
+from rngparity.compare.laws import FINE_CELLS, Flaw, Numbers, by_draw
+from rngparity.core.draws import Draw
+from rngparity.core.verdicts import Cause
+from rngparity.core.wording import count
+
+_MOST_SORTED = 2**22
+"""Beyond so many, runs are sampled by their content, so that both uses of one are still kept together."""
+_MOST_CORRELATED = 2**21
+_HASH_BASE = 0x9E3779B97F4A7C15
+_CELL_DISCOUNT = 0.85
+"""Of a cell's surprisal. Rounding makes the cells of a 16-bit draw somewhat unequal."""
+_COLLISION_SLACK = 1.01
+_PAIRS_OF_ONE_COINCIDENCE = 7
+"""Four equal values are one piece of luck, and six pairs."""
+
+
+def reuse(pool: Sequence[Numbers], rate: float = FALSE_ALARM_RATE) -> list[Flaw]:
+    """A draw with a flaw is left out of the later tests, which take its numbers to be independent."""
+    flaws: list[Flaw] = []
+    for test in (_coarseness, _runs, _overlap, _correlations):
+        flaws += test(pool, rate) if pool else ()
+        flawed = {draw for flaw in flaws for draw in flaw.draws}
+        pool = [each for each in pool if each.draw not in flawed]
+    return flaws
+
+
+def detectable_run(pool: Sequence[Numbers], own: Sequence[Numbers]) -> int | None:
+    """How many numbers in a row of one draw, whose calls are `own`, must be used twice for that to show."""
+    if not all(each.known.all() and np.size(each.chance) == 1 for each in own):
+        return None
+    chances = np.array([own[0].chance, 1 - own[0].chance], float).ravel().clip(1e-15, 1)
+    surprisals = _cell_surprisal(own[0]) + 0 * chances if own[0].cell_count else -np.log(chances)
+    mean = chances @ surprisals
+    luck, needed = SIGMAS_OF_POWER * math.sqrt(chances @ (surprisals - mean) ** 2), _needed_in_runs(pool)
+    root = (luck + math.sqrt(luck**2 + 4 * mean * (needed + surprisals.max()))) / (2 * max(mean, 1e-12))
+    # Where runs are sampled, enough distinct ones must repeat for one to be kept.
+    length = math.ceil(root**2 + 8 * (_sampling(pool) - 1) / min(1, 2 * chances.min()))
+    return length if length <= own[0].heads.size else None
+
+
+def _twice(a: Numbers, b: Numbers, text: str) -> Flaw:
+    apart = abs(a.call - b.call)
+    draws = tuple(dict.fromkeys((a.draw, b.draw)))
+    return Flaw(Cause.FROZEN if apart else Cause.MERGED, draws, text, apart)
+
+
+def _named(numbers: Numbers) -> str:
+    return f"draw {numbers.draw.index} of call {numbers.call}"
+
+
+# Runs
+
+
+def _cell_surprisal(numbers: Numbers) -> float:
+    return _CELL_DISCOUNT * math.log(numbers.cell_count)
+
+
+def _needed_in_runs(pool: Sequence[Numbers], rate: float = FALSE_ALARM_RATE) -> float:
+    return needed_evidence((3 * sum(each.heads.size for each in pool)) ** 2, rate)
+
+
+def _sampling(pool: Sequence[Numbers]) -> int:
+    return 1 + 3 * sum(each.heads.size for each in pool) // _MOST_SORTED
+
+
+def _orders(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Row-major first, then with the last two dimensions swapped, and column-major."""
+    dims = tuple(range(len(shape)))
+    orders = [dims, (*dims[:-2], *dims[-2:][::-1]), dims[::-1]]
+    return list({tuple(d for d in order if shape[d] > 1): order for order in orders[::-1]}.values())[::-1]
+
+
+def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[Any, Any]:
+    """The start and hash of each shortest stretch that is too unlikely to occur again by chance."""
+    if numbers.cells is not None:
+        surprisal = np.full(numbers.heads.shape, _cell_surprisal(numbers))
+    else:
+        chance = np.where(numbers.heads == 1, numbers.chance, 1 - numbers.chance) + numbers.slack
+        surprisal = -np.log(chance.clip(1e-15, 1))
+    symbols, surprisal = (
+        each.transpose(order).ravel() for each in (numbers.symbols, surprisal * numbers.known)
+    )
+    totals = np.concatenate([[0], surprisal.cumsum()])
+    # Rounding in the sums must not give two equal stretches different ends.
+    ends = np.searchsorted(totals, totals[:-1] + needed * (1 + 1e-7))
+    (starts,) = np.nonzero(ends <= len(symbols))
+    powers, inverses = (_powers(base, len(symbols)) for base in (_HASH_BASE, pow(_HASH_BASE, -1, 2**64)))
+    terms = (symbols.astype(np.int64) + 2).astype(np.uint64) * powers
+    sums = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
+    return starts, (sums[ends[starts]] - sums[starts]) * inverses[starts] + np.uint64(numbers.cell_count)
+
+
+def _powers(base: int, length: int) -> Any:
+    return np.full(length, base, np.uint64).cumprod()
+
+
+def _runs(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
+    needed, sampling = _needed_in_runs(pool, rate), np.uint64(_sampling(pool))
+    views = [
+        (at, nth, order) for at, e in enumerate(pool) for nth, order in enumerate(_orders(e.heads.shape))
+    ]
+    columns = []
+    for view, (at, _, order) in enumerate(views):
+        starts, hashes = _windows(pool[at], order, needed)
+        kept = (hashes >> np.uint64(32)) % sampling == 0
+        columns.append((hashes[kept], starts[kept], np.full(kept.sum(), view)))
+    hashes, starts, owners = map(np.concatenate, zip(*columns, strict=True))
+    by_hash = np.argsort(hashes, kind="stable")
+    (equal,) = np.nonzero(np.diff(hashes[by_hash]) == 0)
+    firsts, seconds = by_hash[equal], by_hash[equal + 1]
+    _, distinct = np.unique(owners[firsts] * len(views) + owners[seconds], return_index=True)
+    for first, second in zip(firsts[distinct], seconds[distinct], strict=True):
+        (a, a_order, _), (b, b_order, _) = views[owners[first]], views[owners[second]]
+        # A tensor shares elements with its own transpose, so that match would prove nothing.
+        if a == b and a_order != b_order:
+            continue
+        how = ", transposed," if a_order != b_order else ""
+        text = f"{_named(pool[b])}, from position {starts[second]:,}, repeats{how} {_named(pool[a])}"
+        yield _twice(pool[a], pool[b], f"{text} from position {starts[first]:,}")
+
+
+# Overlap
+
+
+class _Excess(NamedTuple):
+    """More pairs of equal values than chance gives, in two draws a certain number of calls apart."""
+
+    first: Numbers
+    second: Numbers
+    text: str
+
+
+def _overlap(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
+    for a, b, text in _excesses(pool, rate):
+        calls = f"{count(b.call - a.call, 'call')} apart" if a.call != b.call else "in one call"
+        yield _twice(a, b, f"draws {a.draw.index} and {b.draw.index}, {calls}, have {text}")
+
+
+def _coarseness(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
+    """Values that recur within a call, and at most distances between calls too, are merely too few."""
+    draws = by_draw(pool)
+    for draw, calls in draws.items():
+        excess = {b.call - a.call: text for a, b, text in _excesses(calls[:8], rate / len(draws))}
+        if 0 in excess and len(excess) > 4:
+            yield Flaw(Cause.RESOLUTION, (draw,), f"within calls alone it has {excess[0]}")
+
+
+def _excesses(pool: Sequence[Numbers], rate: float) -> Iterator[_Excess]:
+    pool = [each for each in pool if each.cell_count == FINE_CELLS]
+    if not pool:
+        return
+    sizes = np.array([each.known.sum() for each in pool], float)
+    expected = (np.triu(np.outer(sizes, sizes), 1) + np.diag(sizes * (sizes - 1) / 2)) / FINE_CELLS
+    pairs = _equal_pairs([each.symbols[each.known] for each in pool])
+    places: dict[tuple[Draw, Draw, int], list[tuple[int, int]]] = defaultdict(list)
+    for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(pool), 2):
+        places[a.draw, b.draw, b.call - a.call].append((i, j))
+    needed = needed_evidence(len(pool) ** 2, rate)
+    for group in places.values():
+        found, chance = (sum(table[place] for place in group) for table in (pairs, expected))
+        surplus = found - _PAIRS_OF_ONE_COINCIDENCE
+        if surplus > chance and poisson_evidence(surplus, _COLLISION_SLACK * chance) > needed:
+            text = f"{found:,.0f} pairs of equal values, where chance gives {chance:,.1f}"
+            yield _Excess(pool[group[0][0]], pool[group[0][1]], text)
+
+
+def _equal_pairs(cells: Sequence[Any]) -> Any:
+    """For each two arrays, the first not after the second, how many pairs of their elements are equal."""
+    pairs = np.zeros((len(cells), len(cells)))
+    if sum(map(len, cells)) > FINE_CELLS:  # most cells are taken, so histograms are the shorter way
+        for i, first in enumerate(cells):
+            counts = np.bincount(first, minlength=FINE_CELLS)
+            pairs[i, i:] = [counts[second].sum() for second in cells[i:]]
+            pairs[i, i] = (pairs[i, i] - len(first)) / 2
+        return pairs
+    values, owners = np.concatenate(cells), np.repeat(np.arange(len(cells)), list(map(len, cells)))
+    order = np.argsort(values, kind="stable")
+    values, owners, starts = values[order], owners[order], np.arange(len(values))
+    for step in range(1, 64):  # a value that recurs more often has shown enough
+        starts = starts[starts + step < len(values)]
+        starts = starts[values[starts] == values[starts + step]]
+        np.add.at(pairs, (owners[starts], owners[starts + step]), 1)
+    return pairs
+
+
+# Correlation
+
+
+def _correlations(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
+    """Each draw's calls end to end, then all the draws: a fault that recurs adds up at one shift."""
+    groups = list(by_draw(pool).values())
+    centred = {
+        id(each): coins for group in groups for each, coins in zip(group, _centred(group), strict=True)
+    }
+    for group in [*groups, pool] if len(groups) > 1 else groups:
+        pieces = [centred[id(each)] for each in group]
+        coins, variances = np.concatenate(pieces, 1)[:, :_MOST_CORRELATED]
+        if len(coins) < 2:
+            continue
+        evidence = martingale_evidence(_lagged_sums(coins, coins), _lagged_sums(coins**2, variances))
+        # The variance is itself random, which costs a factor for each doubling that it might have.
+        if evidence.max() > needed_evidence(64 * len(coins) * (len(groups) + 1), rate):
+            lag = int(evidence.argmax()) + 1
+            owners = np.repeat(np.arange(len(group)), [piece.shape[1] for piece in pieces])[: len(coins)]
+            a, b = (group[at] for at in _strongest_pair(coins, owners, lag))
+            yield _twice(a, b, f"{_named(a)} is correlated with {_named(b)}, {lag:,} numbers on")
+
+
+def _centred(calls: Sequence[Numbers]) -> list[Any]:
+    """For each call, its coins less their mean, at most 1 in size, and below them their variances."""
+    trials = max(1, sum(each.known.sum() for each in calls))
+    bias = sum(((each.heads - each.chance) * each.known).sum() for each in calls) / trials
+    pieces = []
+    for each in calls:
+        chance = np.clip(each.chance + np.clip(bias, -each.slack, each.slack), 0, 1)
+        scale = each.known / np.maximum(chance, 1 - chance)
+        piece = np.stack([(each.heads - chance) * scale, chance * (1 - chance) * scale**2])
+        pieces.append(piece.reshape(2, -1)[:, :_MOST_CORRELATED].astype(np.float32))
+    return pieces
+
+
+def _lagged_sums(earlier: Any, later: Any) -> Any:
+    """For each lag from 1, the sum of `earlier[i] * later[i + lag]`."""
+    size = 1 << (2 * len(earlier)).bit_length() - (len(earlier) & len(earlier) - 1 == 0)
+    first, second = (np.fft.rfft(each.astype(np.float64), size) for each in (earlier, later))
+    return np.fft.irfft(first.conj() * second, size)[1 : len(earlier)]
+
+
+def _strongest_pair(coins: Any, owners: Any, lag: int) -> tuple[int, int]:
+    pieces = int(owners[-1]) + 1
+    sums = np.bincount(owners[:-lag] * pieces + owners[lag:], coins[:-lag] * coins[lag:])
+    return divmod(int(np.abs(sums).argmax()), pieces)
