@@ -19,7 +19,7 @@ from rngparity.running.variants import Grad
 
 K = TypeVar("K", bound=Hashable)
 
-_ELEMENTS_WANTED, _ELEMENTS_USED, _MOST_SEED_PAIRS = 1024, 2**14, 128
+_CHANGES_WANTED, _ELEMENTS_TRIED, _ELEMENTS_USED, _MOST_SEED_PAIRS = 64, 1024, 2**14, 128
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,10 @@ def agreement(
             totals[key] = totals.get(key, 0) + int(signs.abs().sum())
         seen = {key: len(changes) * len(signs) for key, signs in changes[-1].items()}
         # A stream that has not changed in so many samples never will.
-        if all(totals[k] >= _ELEMENTS_WANTED / 8 or n >= _ELEMENTS_WANTED or not n for k, n in seen.items()):
+        if all(
+            totals[k] >= _CHANGES_WANTED or (n >= _ELEMENTS_TRIED and not totals[k]) or not n
+            for k, n in seen.items()
+        ):
             break
     return _tabulate(list(totals), changes)
 

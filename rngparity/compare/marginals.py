@@ -28,6 +28,7 @@ class Marginals:
         self._heads, self._trials, self._expected = self._counts.reshape(3, -1).sum(1)
         size = calls[0].heads.size
         self._needed = needed_evidence(2 * draws, rate)
+        self._needed_in_shape = needed_evidence(2 * draws * len(QUANTILES), rate)
         self._needed_in_places = needed_evidence(4 * draws * size * (1 + math.log2(size)), rate)
 
     def flaw(self) -> Flaw | None:
@@ -52,14 +53,15 @@ class Marginals:
 
     @property
     def detectable_rate(self) -> float | None:
-        """The least error that shows in a mask's rate, or in the share of values below the median."""
+        """The least error that shows in a mask's rate, or in the share of values below any of `QUANTILES`."""
         trials = max(1, self._trials)
         chance, errors = self._expected / trials, np.geomspace(1e-5, 1, 400)
         rates = np.stack([chance - errors, chance + errors])
         is_possible, rates = (rates >= 0) & (rates <= 1), rates.clip(0, 1)
         luck = SIGMAS_OF_POWER * np.sqrt((rates * (1 - rates) + 1 / trials) / trials)
         seen = np.clip(chance, rates - luck, rates + luck)
-        shows = binomial_evidence(seen * trials, trials, chance, self._slack) > self._needed
+        needed = self._needed if self._calls[0].below is None else self._needed_in_shape
+        shows = binomial_evidence(seen * trials, trials, chance, self._slack) > needed
         (limits,) = np.nonzero((shows | ~is_possible).all(0) & is_possible.any(0))
         return float(errors[limits[0]]) if len(limits) else None
 
@@ -96,7 +98,7 @@ class Marginals:
         below = np.array([each.below for each in self._calls])
         evidence = binomial_evidence(below.sum(0), self._trials, QUANTILES, self._slack)
         at = evidence.argmax()
-        if evidence[at] > self._needed + math.log(len(QUANTILES)):
+        if evidence[at] > self._needed_in_shape:
             share = f"{below[:, at].sum() / self._trials:.3%} of {self._trials:,.0f} values"
             text = f"{share} lie in what should be the lowest {QUANTILES[at]:.3%}"
             expected = [QUANTILES[at] * each.known.sum() for each in self._calls]

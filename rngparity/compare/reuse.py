@@ -50,7 +50,7 @@ def reuse(pool: Sequence[Numbers], rate: float = FALSE_ALARM_RATE) -> list[Flaw]
 
 def detectable_run(pool: Sequence[Numbers], own: Sequence[Numbers]) -> int | None:
     """How many numbers in a row of one draw, whose calls are `own`, must be used twice for that to show."""
-    if not all(each.known.all() and np.size(each.chance) == 1 for each in own):
+    if any(np.size(each.chance) > 1 for each in own):
         return None
     chances = np.array([own[0].chance, 1 - own[0].chance], float).ravel().clip(1e-15, 1)
     surprisals = _cell_surprisal(own[0]) + 0 * chances if own[0].cell_count else -np.log(chances)
@@ -59,7 +59,10 @@ def detectable_run(pool: Sequence[Numbers], own: Sequence[Numbers]) -> int | Non
     root = (luck + math.sqrt(luck**2 + 4 * mean * (needed + surprisals.max()))) / (2 * max(mean, 1e-12))
     # Where runs are sampled, enough distinct ones must repeat for one to be kept.
     length = math.ceil(root**2 + 8 * (_sampling(pool) - 1) / min(1, 2 * chances.min()))
-    return length if length <= own[0].heads.size else None
+    # An unknown number breaks a run. Where they are rare, one of the run's halves is whole.
+    unknown = np.mean([1 - each.known.mean() for each in own])
+    length += (length + 1) * bool(unknown)
+    return length if length <= own[0].heads.size and length * unknown < 0.03 else None
 
 
 def _twice(a: Numbers, b: Numbers, text: str) -> Flaw:
@@ -131,6 +134,7 @@ def _runs(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     hashes, starts, owners = map(np.concatenate, zip(*columns, strict=True))
     by_hash = np.argsort(hashes, kind="stable")
     (equal,) = np.nonzero(np.diff(hashes[by_hash]) == 0)
+    equal = equal[by_hash[equal + 1].argsort()]  # so that each pair's earliest repeat is the one named
     firsts, seconds = by_hash[equal], by_hash[equal + 1]
     _, distinct = np.unique(owners[firsts] * len(views) + owners[seconds], return_index=True)
     for first, second in zip(firsts[distinct], seconds[distinct], strict=True):

@@ -35,15 +35,7 @@ def check(trial: Trial, result: PropertyResult) -> None:
                 continue
             if grad is not Grad.NO_GRAD:
                 _check_each_draw(trial, result, Variant(grad))
-            enter_flaws(
-                trial,
-                result,
-                grad,
-                _REUSES,
-                lambda flaw: bool(flaw.calls_apart),
-                power_against_reuse,
-                self_repeating,
-            )
+            enter_flaws(trial, result, grad, _REUSES, lambda f: bool(f.calls_apart), power_against_reuse)
 
 
 def _repeats(runs: Sequence[Run], name: str, back: int) -> list[bool]:
