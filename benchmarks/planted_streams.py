@@ -25,7 +25,7 @@ from rngparity.core.wording import table
 
 PROPERTIES = ["fresh", "independence", "distribution"]
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16]
-HONEST = {"inductor": 2, "thunder": 2, "aot_eager": 2, "eager+pin_philox": 6, "own numbers": 18}
+HONEST = {"inductor": 2, "thunder": 2, "aot_eager": 2, "aot_eager+pin_philox": 3, "own numbers": 21}
 """How many of every 30 honest trials each runs."""
 FOUND, BELOW, NO_LIMIT, MISSED = "found", "below the limit", "no limit promised", "MISSED"
 PASSED, UNDECIDED, ALARM = "passed", "inconclusive", "FALSE ALARM"
