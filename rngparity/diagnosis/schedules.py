@@ -1,6 +1,5 @@
 """Guesses at how an executor used the generator: which draws it made, in what order, and by which model."""
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -97,24 +96,35 @@ def nearest_schedule(
 ) -> Schedule:
     """The first schedule that `FITS`, or else the nearest of those tried. Moves the generators.
 
-    The search is best first: a guess that is right for one more draw lies nearer, so few are needed.
+    A guess that is right for one more draw lies nearer, so few are needed. The likeliest guesses come first,
+    then a descent by swaps from each style, and then a best-first search over every kind of change.
     `distance` is on a logarithmic scale.
     """
     tried: dict[Schedule, float] = {}
-    queue: list[tuple[float, int, Schedule]] = []
+
+    @cache
+    def models(index: int) -> list[StreamModel]:
+        return [model for model in _models(styles) if model.sample(recording.kernels[index]) is not None]
+
+    def descent(schedule: Schedule) -> Iterator[Schedule]:
+        """Move to the nearest neighbour for as long as that is nearer."""
+        while neighbours := list(_swaps(schedule)):
+            yield from neighbours
+            if tried[nearest := min(neighbours, key=tried.__getitem__)] >= tried[schedule]:
+                return
+            schedule = nearest
 
     def candidates() -> Iterator[Schedule]:
         yield from itertools.islice(guesses(recording, live, styles), EARLY_GUESSES)
-        models = {
-            index: [model for model in _models(styles) if model.sample(recording.kernels[index]) is not None]
-            for index in schedulable(recording)
-        }
-        while queue:
-            nearest = heapq.heappop(queue)
-            for neighbour in _neighbours(nearest[2], recording, live, models):
+        for start in [each for each in tried if list(each.places) == sorted(each.places) and not each.merged]:
+            yield from descent(start)
+        expanded = set()
+        while waiting := [each for each in tried if each not in expanded]:
+            expanded.add(nearest := min(waiting, key=tried.__getitem__))
+            for neighbour in _neighbours(nearest, recording, live, models):
                 yield neighbour
-                if queue and queue[0][0] < nearest[0] - 0.1:  # go on from the better guess at once
-                    heapq.heappush(queue, nearest)
+                if tried[neighbour] < tried[nearest] - 0.1:
+                    expanded.discard(nearest)
                     break
 
     for schedule in candidates():
@@ -122,25 +132,30 @@ def nearest_schedule(
             tried[schedule] = distance(schedule)
             if tried[schedule] == FITS or len(tried) >= budget:
                 break
-            heapq.heappush(queue, (tried[schedule], len(tried), schedule))
     return min(tried, key=tried.__getitem__)
 
 
+def _swaps(schedule: Schedule) -> Iterator[Schedule]:
+    for i, j in itertools.combinations(range(len(schedule.slots)), 2):
+        slots = list(schedule.slots)
+        slots[i], slots[j] = slots[j], slots[i]
+        yield Schedule(tuple(slots), schedule.merged)
+
+
 def _neighbours(
-    schedule: Schedule, recording: Recording, live: frozenset[int], models: Mapping[int, list[StreamModel]]
+    schedule: Schedule, recording: Recording, live: frozenset[int], models: Callable[[int], list[StreamModel]]
 ) -> Iterator[Schedule]:
-    """The schedules one change away: a swap, another model, a draw moved, added or dropped, or a merge."""
+    """The schedule with two draws swapped, or with one remodelled, dropped, added, moved, or merged with another."""
     slots, merged, made = schedule.slots, schedule.merged, dict(schedule.slots)
-    for i, j in itertools.combinations(range(len(slots)), 2):
-        yield Schedule((*slots[:i], slots[j], *slots[i + 1 : j], slots[i], *slots[j + 1 :]), merged)
+    yield from _swaps(schedule)
     for index in made:
-        yield from (Schedule(tuple((made | {index: model}).items()), merged) for model in models[index])
+        yield from (Schedule(tuple((made | {index: model}).items()), merged) for model in models(index))
     in_use = {EAGER, *made.values()}
-    for index in models:
+    for index in schedulable(recording):
         rest = tuple(slot for slot in slots if slot[0] != index)
         if index not in live or index in dict(merged):
             yield Schedule(rest, merged)
-        for model in [made[index]] if index in made else filter(in_use.__contains__, models[index]):
+        for model in [made[index]] if index in made else filter(in_use.__contains__, models(index)):
             for at in range(len(rest) + 1):
                 yield Schedule((*rest[:at], (index, model), *rest[at:]), merged)
     unmerged = sorted(live.intersection(made).difference(dict(merged)))
