@@ -145,7 +145,7 @@ def _swaps(schedule: Schedule) -> Iterator[Schedule]:
 def _neighbours(
     schedule: Schedule, recording: Recording, live: frozenset[int], models: Callable[[int], list[StreamModel]]
 ) -> Iterator[Schedule]:
-    """The schedule with two draws swapped, or with one remodelled, dropped, added, moved, or merged with another."""
+    """The schedule with two draws swapped or merged, or with one remodelled, dropped, added or moved."""
     slots, merged, made = schedule.slots, schedule.merged, dict(schedule.slots)
     yield from _swaps(schedule)
     for index in made:

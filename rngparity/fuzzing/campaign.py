@@ -18,9 +18,9 @@ from rngparity.fuzzing.generating import ProgramSource, likeliest_recut_first, m
 from rngparity.fuzzing.jobs import Examine
 from rngparity.fuzzing.pool import Pool, Task, is_simulated
 from rngparity.fuzzing.results import Results, TargetCoverage
-from rngparity.fuzzing.symptoms import Culprit, change
+from rngparity.fuzzing.symptoms import change
 from rngparity.fuzzing.targets import Target
-from rngparity.fuzzing.triage import Triage, checked, examined
+from rngparity.fuzzing.triage import Triage, examined
 from rngparity.generators import checked_seed
 from rngparity.programs import Program
 from rngparity.simulator import DEVICE_NAME
@@ -194,13 +194,21 @@ class _Campaign:
         # Where a fault in the arithmetic has been found already, the property would only find it again.
         is_wrong = any(symptom.kind.property in ("values", "backward") for symptom in symptoms)
         if chance.random() < settings.values_share and found.judged and not is_wrong and self._has_time():
-            further = yield from checked(target, program, seed)
-            symptoms += further or ()
-            if further is not None and all(each.culprit is not Culprit.FUZZER for each in further):
+            modes = _in_each_grad_mode(program, target)
+            further = yield from examined(Examine(target, modes, len(modes), seed, in_full=True))
+            symptoms += further.symptoms
+            if further.judged_in_full == len(modes):
                 coverage.checked_in_full += 1
         for symptom in {symptom.kind: symptom for symptom in reversed(symptoms)}.values():
             if follow_up := self._triage.note(target, symptom, number, seed):
                 self._follow_ups.append(follow_up)
+
+
+def _in_each_grad_mode(program: Program, target: Target) -> list[Program]:
+    modes = [program.requiring_grad(())]
+    if program.is_differentiable and target.executor.has_autograd:
+        modes.append(program.requiring_grad(range(len(program.inputs))))
+    return modes
 
 
 def _device_name(target: Target) -> str:

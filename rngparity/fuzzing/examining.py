@@ -1,6 +1,6 @@
 """Examining the variants of one program: the screen for each, and `check`'s properties for its suspicions."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
@@ -61,6 +61,7 @@ class Examination:
         judged: How many variants were compiled, run and judged.
         contrasts, recut: The changes between the variants that were compared, and those that moved a cut.
         decoded: How many streams were traced to their place in the generator.
+        judged_in_full: On how many variants the `values` property reached a verdict.
         is_in_doubt: A suspicion was neither confirmed nor cleared.
     """
 
@@ -69,6 +70,7 @@ class Examination:
     contrasts: list[Change] = field(default_factory=list)
     recut: list[Change] = field(default_factory=list)
     decoded: int = 0
+    judged_in_full: int = 0
     is_in_doubt: bool = False
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
@@ -78,13 +80,13 @@ class Examination:
 
 @dataclass(frozen=True)
 class _Examined:
-    """One variant. `is_sound` says that it repeats and that its arithmetic is right, as a contrast needs."""
+    """One variant. `is_sound` says that it repeats and that known streams give its outputs."""
 
     program: Program
     trial: Trial
     screened: Screened
-    schedule: Schedule | None = None
-    is_sound: bool = True
+    schedule: Schedule | None
+    is_sound: bool
 
     @property
     def run(self) -> Run:
@@ -101,29 +103,32 @@ def examine(
     seed: int,
     *,
     until_recut: bool = False,
+    in_full: bool = False,
     on_step: Callable[[Program], None] = lambda _: None,
 ) -> Examination:
     """Run `enough` of the variants. Go on while there is no verdict or, if asked, all were cut alike.
 
-    `on_step` is told of the variant before each compile and each property.
+    Args:
+        in_full: Judge each variant's `values` whatever the screen says, and contrast none with another.
+        on_step: Told of the variant before each compile and each property.
     """
-    clock, examined = Clock(), list[_Examined]()
+    examined: list[_Examined] = []
     with ExitStack() as stack:
-        examiner = _Examiner(target, seed, on_step, stack, clock)
+        examiner = _Examiner(target, seed, in_full, on_step, stack)
         found = examiner.found
         for tried, variant in enumerate(variants, start=1):
-            if one := examiner.alone(variant):
+            if (one := examiner.alone(variant)) and not in_full:
                 if earlier := next((e for e in examined if are_comparable(e.program, variant)), None):
                     examiner.together(earlier, one)
                 examined.append(one)
             is_settled = found.has_verdict(enough) or found.is_in_doubt
             if tried >= enough and is_settled and (found.recut or not until_recut):
                 break
-    found.seconds = clock.seconds()
+    found.seconds = examiner.clock.seconds()
     return found
 
 
-def decided(outcome: Outcome) -> bool:
+def _decided(outcome: Outcome) -> bool:
     """Whether a property has reached a verdict. A bug of ours in it is raised."""
     if outcome.harness_bugs:
         raise HarnessError(outcome.harness_bugs[0])
@@ -132,18 +137,21 @@ def decided(outcome: Outcome) -> bool:
 
 @dataclass
 class _Examiner:
+    """The work of one `examine`. Trials stay open on `stack`, so that a contrast need not compile."""
+
     target: Target
     seed: int
+    in_full: bool
     on_step: Callable[[Program], None]
     stack: ExitStack
-    clock: Clock
+    clock: Clock = field(default_factory=Clock)
     found: Examination = field(default_factory=Examination)
 
     def alone(self, program: Program) -> _Examined | None:
         """Judge one variant by itself. None if there is nothing to compare."""
         try:
             trial = self._trial(program, [self._grad(program)])
-            one = _Examined(program, trial, screened := screen(trial, program, self.clock))
+            screened = screen(trial, program, self.clock)
         except Crash as failure:
             culprit = Culprit.SIMULATOR if is_the_simulators(failure.original) else Culprit.EXECUTOR
             self.found.symptoms.append(crash(program, message_of(failure.original), culprit))
@@ -155,26 +163,27 @@ class _Examiner:
         if trial.uncompiled or (not screened.is_decoded and _is_wild(trial)):
             return None
         _suggest(trial, trial.baseline, screened)
-        findings, is_decided = self._findings(one)
-        one = replace(one, schedule=screened.nearest)
+        findings, is_decided = self._findings(trial, program, screened)
+        schedule, has_streams = screened.nearest, True
         if not screened.is_decoded:
             hypothesis = recover_streams(trial, trial.baseline)
-            one = replace(one, schedule=hypothesis and schedule_of(hypothesis, self.seed))
+            schedule, has_streams = (
+                schedule_of(hypothesis, self.seed) if hypothesis else None,
+                bool(hypothesis),
+            )
+        is_sound = has_streams and all(each.property != "replay" for each in findings)
+        one = _Examined(program, trial, screened, schedule, is_sound)
         symptoms = [self._symptom(one, finding) for finding in findings]
-        is_sound = not any(
-            each.property == "replay" or (each.cause in VAGUE_CAUSES and not screened.is_decoded)
-            for each in findings
-        )
-        if is_sound and not screened.is_decoded and hypothesis is None:
-            symptoms, is_sound = symptoms or self._unexplained(one), False
-        elif is_sound:
+        if is_sound:
             symptoms += self._misnumbered(one)
+        elif not symptoms:
+            symptoms = self._unexplained(one)
         self.found.symptoms += symptoms
         self.found.is_in_doubt |= not is_decided and not symptoms
         self.found.judged += 1
-        if one.schedule is not None:
+        if schedule is not None:
             self.found.decoded += len(program.live_draws)
-        return replace(one, is_sound=is_sound)
+        return one
 
     def together(self, first: _Examined, second: _Examined) -> None:
         """Judge two variants that must have the same streams."""
@@ -191,7 +200,7 @@ class _Examiner:
         promise = "requires_grad" if changed == "requires_grad" else "segmentation" if recut else "outputs"
         case = FuzzCase((first.program, second.program))
         outcome = self._contrast(case, promise, [first, second])
-        self.found.is_in_doubt |= not decided(outcome)
+        self.found.is_in_doubt |= not _decided(outcome)
         for finding in outcome.findings:
             symptom = _as_symptom(finding, case, self._table([first, second]))
             if finding.cause is Cause.REORDERED and changed == "output order":
@@ -211,16 +220,19 @@ class _Examiner:
         reference.modes, reference.subject.all_inputs_grad = modes, False
         return Trial(reference, executor, every_cause=True, on_compile=lambda _: self.on_step(program))
 
-    def _findings(self, one: _Examined) -> tuple[list[Finding], bool]:
+    def _findings(self, trial: Trial, program: Program, screened: Screened) -> tuple[list[Finding], bool]:
         """What the suspected properties find, and whether each of them reached a verdict."""
-        trial, earlier, is_decided = one.trial, list[tuple[Topic, Finding]](), True
+        suspects = screened.suspects | {"values"} if self.in_full else screened.suspects
+        earlier, is_decided = list[tuple[Topic, Finding]](), True
         for name, promise in PROPERTIES.items():
-            if name not in one.screened.suspects or (name == "backward" and Grad.ON not in trial.modes):
+            if name not in suspects:
                 continue
-            self.on_step(one.program)
+            self.on_step(program)
             result = PropertyResult(trial, name, promise.topic, device_name(trial.reference), tuple(earlier))
             promise.judge(trial, result)
-            is_decided &= decided(outcome := result.outcome())
+            is_decided &= _decided(outcome := result.outcome())
+            if promise.topic is Topic.ARITHMETIC and outcome.status in (Status.PASS, Status.FAIL):
+                self.found.judged_in_full += 1
             earlier += [(promise.topic, finding) for finding in outcome.findings]
         findings = [finding for _, finding in earlier]
         if miscompiles := [finding for topic, finding in earlier if topic is Topic.ARITHMETIC]:
@@ -245,7 +257,7 @@ class _Examiner:
         result = PropertyResult(trial, promise, PROPERTIES[promise].topic, device_name(trial.reference))
         with result.attempt():
             first, second = map(LabelledVariant, ("first", "second"), variants)
-            headline = f"{_CHANGES[change(*case.programs)]} changes the random numbers"
+            headline = f"two variants get other random numbers ({change(*case.programs)})"
             judge(trial, result, contrast(trial, first, second), headline)
         return result.outcome()
 
@@ -257,6 +269,8 @@ class _Examiner:
             inside = tuple(draw for draw in program.live_draws if program.numbered_steps[draw].checkpointed)
             symptom = replace(symptom, draws=inside or symptom.draws)
             detail = "in a checkpoint" if inside else ""
+        elif finding.property not in one.screened.suspects:
+            detail = Wrong.UNSCREENED
         elif topic is Topic.ARITHMETIC and not has_declared_types(program, one.run):
             detail = Wrong.TYPES
         elif topic in (Topic.ARITHMETIC, Topic.RECOMPUTATION):
@@ -281,7 +295,7 @@ class _Examiner:
         program = one.program
         case = FuzzCase((program, program.returning(dict.fromkeys(program.outputs + program.live_draws))))
         if are_comparable(*case.programs):
-            decided(outcome := self._contrast(case, "outputs", [one]))
+            _decided(outcome := self._contrast(case, "outputs", [one]))
             if outcome.findings:
                 return [_as_symptom(finding, case, "") for finding in outcome.findings]
         kind = FaultKey("values", Cause.UNDECIDED, Wrong.OUTPUTS)
@@ -290,7 +304,7 @@ class _Examiner:
         return [Symptom(kind, FuzzCase((program,)), message, streams=streams)]
 
     def _misnumbered(self, one: _Examined) -> list[Symptom]:
-        """The fuzzer's own demand of nvFuser: intact streams, and with explicit offsets, draw k at offset k."""
+        """What only the fuzzer asks of nvFuser: intact streams, and draw k at explicit offset k."""
         program, name, due = one.program, self.target.parts, one.screened.nearest
         if not self.target.executor.record_segments or name.pin is not None or due is None:
             return []
@@ -298,17 +312,16 @@ class _Examiner:
             due = Schedule(tuple((at, NVFUSER) for at in range(len(program.draws))))
         kind, draws = NOT_INTACT, program.live_draws
         if one.schedule is not None:
-            places = {
-                program.draws[at]: (place, due.places.get(at)) for at, place in one.schedule.places.items()
-            }
-            kind, draws = MISNUMBERED, tuple(d for d in draws if name.explicit and len(set(places[d])) > 1)
+            places = one.schedule.places
+            moved = [draw for at, draw in enumerate(program.draws) if draw in draws and places[at] != at]
+            kind, draws = MISNUMBERED, tuple(moved) if name.explicit else ()
         if not draws:
             return []
         streams = _literal(one.screened.decoder.streams(due))
         return [Symptom(kind, FuzzCase((program,)), self._table([one]), draws, streams)]
 
     def _table(self, examined: Sequence[_Examined]) -> str:
-        """Variants side by side: their segments, and the stream that each draw got."""
+        """A column for each variant, with its segments and the stream that each draw got."""
         program, executor = examined[0].program, self.target.executor
         # Where nvFuser numbers the draws as it launches them, an offset tells a draw's segment.
         in_launch_order = (
@@ -320,20 +333,12 @@ class _Examiner:
             rows.append([f"segment {number}", *segments])
         unit = "offset" if executor.record_segments else "stream"
         for at, draw in enumerate(program.draws):
-            places = [one.schedule and one.schedule.places for one in examined]
+            places = [one.schedule.places if one.schedule else None for one in examined]
             cells = (
                 "not decoded" if p is None else f"{unit} {p[at]}" if at in p else "unused" for p in places
             )
             rows.append([f"{program.name(draw)} {program.numbered_steps[draw].op}", *cells])
         return "\n".join(table(rows, gap="   "))
-
-
-_CHANGES: Mapping[Change, str] = {
-    "requires_grad": "requires_grad",
-    "output order": "the order of the outputs",
-    "marked outputs": "the choice of outputs",
-    "forced boundary": "a forced boundary",
-}
 
 
 def _suggest(trial: Trial, variant: Variant, screened: Screened) -> None:

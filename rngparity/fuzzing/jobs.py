@@ -18,13 +18,11 @@ import torch._dynamo.guards
 import torch._dynamo.utils
 import torch._inductor.config
 
-from rngparity.checking import check
-from rngparity.fuzzing.examining import Examination, decided, examine
+from rngparity.fuzzing.examining import Examination, examine
 from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, Step
 from rngparity.programs.inputs import Input
-from rngparity.report.results import Outcome
 
 Emit = Callable[..., None]
 
@@ -42,6 +40,7 @@ class Examine:
     enough: int
     seed: int
     until_recut: bool = False
+    in_full: bool = False
 
     def run(self, emit: Emit) -> Examination:
         def on_step(variant: Program) -> None:
@@ -49,24 +48,7 @@ class Examine:
             emit("working on", variant)
 
         arguments = self.target, self.variants, self.enough, self.seed
-        return examine(*arguments, until_recut=self.until_recut, on_step=on_step)
-
-
-@dataclass(frozen=True)
-class CheckValues:
-    """The `values` property in full, which is many times slower than the screen."""
-
-    target: Target
-    program: Program
-    seed: int
-
-    def run(self, emit: Emit) -> Outcome | None:
-        """The outcome, if it is a verdict."""
-        emit("ready")
-        program, executor = self.program, self.target.executor
-        report = check(program.fn, program.args, executors=[executor], properties=["values"], seed=self.seed)
-        outcome = report.executors[executor.name].outcomes["values"]
-        return outcome if decided(outcome) else None
+        return examine(*arguments, until_recut=self.until_recut, in_full=self.in_full, on_step=on_step)
 
 
 class ScriptFailure(NamedTuple):
@@ -95,7 +77,7 @@ class RunScript:
         return None
 
 
-FuzzJob = Examine | CheckValues | RunScript
+FuzzJob = Examine | RunScript
 
 
 def serve(job: FuzzJob, emit: Emit) -> tuple[Any, int]:

@@ -228,11 +228,8 @@ class Results:
         lines = [f"{count(self.programs, 'program')} from seed {self.seed} in {self.seconds:,.0f} s{ending}"]
         for name, coverage in self.coverage.items():
             lines += ["", name, *(f"  {line}" for line in coverage.lines())]
-        standings = Counter(fault.standing for fault in self.faults)
-        lines += [
-            "",
-            f"{count(standings[Standing.NEW], 'fault')} not listed as known, and {standings[Standing.KNOWN]} listed",
-        ]
+        new, known = map([fault.standing for fault in self.faults].count, (Standing.NEW, Standing.KNOWN))
+        lines += ["", f"{count(new, 'fault')} not listed as known, and {known} listed"]
         for fault in sorted(self.faults, key=lambda fault: fault.standing is not Standing.NEW):
             size = f"{count(len(fault.symptom.case.first.steps), 'op')}{'' if fault.is_shrunk else ' so far'}"
             lines.append(f"  {fault.standing}: {fault.title}")

@@ -33,10 +33,10 @@ _ROUNDINGS = 2
 def are_close(program: Program, expected: Iterable[Tensor], observed: Iterable[Tensor]) -> bool:
     """Whether the tensors plainly differ by no more than the program's rounding."""
     pairs = zip(expected, observed, strict=True)
-    return all(a.shape == b.shape and error(a, b) <= _tolerance(program) for a, b in pairs)
+    return all(a.shape == b.shape and error(a, b) <= tolerance_of(program) for a, b in pairs)
 
 
-def _tolerance(program: Program) -> float:
+def tolerance_of(program: Program) -> float:
     return max(_FLOOR, _ROUNDINGS * coarsest_eps(program))
 
 
@@ -46,7 +46,7 @@ def has_declared_types(program: Program, run: Run) -> bool:
     return types == [(each.shape, getattr(torch, each.dtype)) for each in declared]
 
 
-class Decoder:
+class StreamDecoder:
     """Holds schedules against the outputs of one call, by evaluating the program in float64."""
 
     def __init__(self, trial: Trial, program: Program, run: Run) -> None:
@@ -84,7 +84,7 @@ class Decoder:
 
     def _distance(self, schedule: Schedule) -> float:
         expected = evaluate(self._program, self._args, self._draw(schedule), rounding=False)
-        errors, tolerance = list(map(error, expected, self._run.values.values())), _tolerance(self._program)
+        errors, tolerance = list(map(error, expected, self._run.values.values())), tolerance_of(self._program)
         return FITS if max(errors) <= tolerance else sum(math.log(each + tolerance) for each in errors)
 
     def _draw(self, schedule: Schedule) -> Streams:
@@ -115,7 +115,7 @@ class Screened:
     """
 
     suspects: frozenset[str]
-    decoder: Decoder
+    decoder: StreamDecoder
     nearest: Schedule | None = None
     is_decoded: bool = False
 
@@ -134,11 +134,11 @@ def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
         first = trial.run(variant, reference.seed)
     calls = Conditions(variant.grad), Conditions(variant.grad, backward=backward if trains else None)
     again, following = trial.run_each(variant, reference.seed, *calls)
-    decoder = Decoder(trial, program, first)
+    decoder = StreamDecoder(trial, program, first)
     if not all(has_declared_types(program, run) for run in (first, again, following)):
         return Screened(frozenset({"values"}), decoder)
 
-    suspects = set()
+    suspects, computed = set(), {"backward", "values"} if trains else {"values"}
     if not _is_repeat(program, first, again):
         suspects.add("replay")
     if trial.held_to_eager and not _is_repeat(program, reference.run(Grad.OFF, reference.seed), first):
@@ -146,17 +146,17 @@ def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
     schedule = decoder.nearest()
     streams = decoder.streams(schedule)
     if not decoder.gives_outputs(streams):
-        suspects |= {"fresh", "eager", "independence", "backward", "values"}
+        suspects |= {"fresh", "eager", "independence", *computed}
         return Screened(frozenset(suspects), decoder, schedule)
 
     if schedule.merged:
         suspects.add("independence")
-    next_decoder = Decoder(trial, program, following)
+    next_decoder = StreamDecoder(trial, program, following)
     next_streams = next_decoder.streams(schedule)
     if not next_decoder.gives_outputs(next_streams):
-        suspects |= {"fresh", "backward", "values"}
+        suspects |= {"fresh", *computed}
     elif trains and not next_decoder.gives_gradients(next_streams):
-        suspects |= {"backward", "values"}
+        suspects |= computed
     if any(a.equal(b) for a, b in product(streams.values(), next_streams.values())):
         suspects.add("fresh")
     return Screened(frozenset(suspects), decoder, schedule, is_decoded=True)

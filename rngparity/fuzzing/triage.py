@@ -10,13 +10,12 @@ from rngparity.core.errors import UsageError
 from rngparity.core.verdicts import Cause
 from rngparity.fuzzing import shrinking
 from rngparity.fuzzing.examining import VAGUE_CAUSES, Examination
-from rngparity.fuzzing.jobs import CheckValues, Examine, RunScript, ScriptFailure
+from rngparity.fuzzing.jobs import Examine, RunScript, ScriptFailure
 from rngparity.fuzzing.pool import JobFailure, Task, is_simulated
 from rngparity.fuzzing.results import Fault, Results, versions
 from rngparity.fuzzing.scripts import scripts, through_check, with_heading
 from rngparity.fuzzing.symptoms import Culprit, FaultKey, FuzzCase, Symptom, Wrong, crash, signature
 from rngparity.fuzzing.targets import Target
-from rngparity.programs import Program
 from rngparity.simulator import DEVICE_NAME
 
 MOST_TRIALS = 80
@@ -26,30 +25,12 @@ MOST_DEATHS = 12
 
 def examined(job: Examine) -> Task[Examination]:
     result: Examination | JobFailure = yield job
-    return Examination([_as_crash(result, job.variants[0])]) if isinstance(result, JobFailure) else result
-
-
-def checked(target: Target, program: Program, seed: int) -> Task[list[Symptom] | None]:
-    """The symptoms that the `values` property finds in every grad mode. None if it reaches no verdict."""
-    outcome = yield CheckValues(target, program, seed)
-    if isinstance(outcome, JobFailure):
-        return None if outcome.is_fatal else [_as_crash(outcome, program)]
-    if outcome is None:
-        return None
-    if program.is_differentiable and any(each.cause is Cause.REDRAWN for each in outcome.findings):
-        # The screen would have seen this fault, had the program required grad.
-        trained = program.requiring_grad(range(len(program.inputs)))
-        if symptoms := (yield from examined(Examine(target, [trained], 1, seed))).symptoms:
-            return symptoms
-    return [
-        Symptom(FaultKey("values", each.cause, Wrong.UNSCREENED), FuzzCase((program,)), each.message)
-        for each in outcome.findings
-    ]
-
-
-def _as_crash(failure: JobFailure, program: Program) -> Symptom:
-    culprit = Culprit.EXECUTOR if failure.is_fatal else Culprit.FUZZER
-    return crash(failure.variant or program, failure.message, culprit, is_fatal=failure.is_fatal)
+    if isinstance(result, Examination):
+        return result
+    culprit = Culprit.EXECUTOR if result.is_fatal else Culprit.FUZZER
+    return Examination(
+        [crash(result.variant or job.variants[0], result.message, culprit, is_fatal=result.is_fatal)]
+    )
 
 
 class Triage:
@@ -168,11 +149,14 @@ class Triage:
 
     def _symptom_of(self, fault: Fault, case: FuzzCase) -> Task[Symptom | None]:
         kind = fault.symptom.kind
-        if kind.detail is Wrong.UNSCREENED:
-            symptoms = (yield from checked(fault.target, case.first, fault.seed)) or []
-        else:
-            job = Examine(fault.target, case.programs, len(case.programs), fault.seed)
-            symptoms = (yield from examined(job)).symptoms
+        job = Examine(
+            fault.target,
+            case.programs,
+            len(case.programs),
+            fault.seed,
+            in_full=kind.detail is Wrong.UNSCREENED,
+        )
+        symptoms = (yield from examined(job)).symptoms
         alike = [symptom for symptom in symptoms if symptom.kind == kind]
         return min(alike, key=lambda symptom: shrinking.size(symptom.case), default=None)
 

@@ -87,9 +87,32 @@ def _frozen(fn, *args):
         return fn(*args)
 
 
+def _freezing_masks(fn):
+    """Each dropout takes its numbers from the generator, and then uses those of the first call."""
+    masks = {}
+
+    def dropout(x, p, **_):
+        return x * masks.setdefault(x.shape, torch.nn.functional.dropout(torch.ones_like(x), p))
+
+    return replacing(lambda: {torch.nn.functional.dropout: dropout}).compile(fn)
+
+
+def _constant_mask(x, p, **_):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return torch.nn.functional.dropout(x, p)
+
+
 def _unseeded(fn, *args):
     torch.default_generator.manual_seed(time.perf_counter_ns())
     return fn(*args)
+
+
+def _with_coins_in_rows(fn):
+    def dropout(x, p, **_):
+        return x * (torch.rand(x.shape) < 1 - p) / (1 - p)
+
+    return replacing(lambda: {torch.nn.functional.dropout: dropout}).compile(fn)
 
 
 def _refuse(x):
@@ -97,6 +120,12 @@ def _refuse(x):
 
 
 _hoard = []
+
+
+def _dying_with_grad(fn, *args):
+    if any(arg.requires_grad for arg in args):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return fn(*args)
 
 
 def _leaking(fn, *args):
@@ -122,6 +151,7 @@ own_masks = replacing(
     lambda: {torch.nn.functional.dropout: lambda x, p, **_: x * (torch.rand_like(x) < 1 - p) / (1 - p)},
     matches_eager=True,
 )
+own_masks_and_row_major = replace(row_major, compile=lambda fn: row_major.compile(_with_coins_in_rows(fn)))
 own_numbers = replacing(lambda: {torch.rand_like: lambda x: 1 - torch.rand_like(x)})
 redrawing = replacing(lambda: {torch.nn.functional.dropout: lambda x, p, **_: _Redrawing.apply(x, p)})
 miscompiling = replacing(lambda: _MISCOMPILES)
@@ -129,8 +159,11 @@ wrong_gradient = replacing(lambda: {torch.tanh: lambda x: x.tanh() + 0.01 * (x -
 widening = replacing(lambda: {torch.tanh: lambda x: x.tanh().double()})
 three_faults = Executor("planted", _dropping_and_miscompiling)
 frozen = around(_frozen)
+cached_mask = Executor("planted", _freezing_masks)
+constant_mask = replacing(lambda: {torch.nn.functional.dropout: _constant_mask})
 unseeded = around(_unseeded)
 refusing = replacing(lambda: {torch.tanh: _refuse})
+dying_with_grad = around(_dying_with_grad)
 leaking = around(_leaking)
 fatal = replacing(
     lambda: {

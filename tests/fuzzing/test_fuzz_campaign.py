@@ -73,6 +73,13 @@ def test_a_campaign_outlives_a_segfault_and_a_hang(tmp_path):
     assert coverage.programs == 6 and 2 <= coverage.refused < 6
 
 
+def test_a_worker_that_dies_in_the_values_property_has_not_checked_in_full(tmp_path):
+    options = {"variants": 1, "values_share": 1, "shrink": False, "directory": tmp_path}
+    results = fuzz(planted("dying_with_grad"), examples=1, strategy=st.just(applying("neg")), **options)
+    (coverage,) = results.coverage.values()
+    assert (coverage.variants, coverage.checked_in_full) == (1, 0)
+
+
 def test_a_worker_that_grows_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "MEMORY_ALLOWANCE", 120 * 2**20)  # each program leaks 48 MB
     options = {"variants": 1, "values_share": 0, "directory": tmp_path}

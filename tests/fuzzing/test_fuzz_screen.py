@@ -1,17 +1,30 @@
 """The fuzzer names each planted fault, and the script for it fails only while the fault is there."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+import rngparity
 from rngparity.backends.registry import BUILT_IN
+from rngparity.backends.stream_models import INDUCTOR_STREAMS
+from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Segment, is_recut
+from rngparity.diagnosis.schedules import Schedule
 from rngparity.fuzzing.examining import examine
 from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
 from rngparity.fuzzing.jobs import RunScript
+from rngparity.fuzzing.screening import StreamDecoder
 from rngparity.fuzzing.scripts import scripts, with_heading
 from rngparity.fuzzing.symptoms import FaultKey, signature
 from rngparity.fuzzing.targets import parse
 from rngparity.programs import Input, Program, Step
+from rngparity.programs.evaluation import evaluate
+from rngparity.properties import PROPERTIES
+from rngparity.running.reference import reference_for
+from rngparity.running.trial import Trial
+from rngparity.running.variants import Grad
+from rngparity.strategies import programs
 
 SEED = 7
 PROGRAM = Program(
@@ -80,6 +93,63 @@ def test_a_planted_fault_is_named_and_its_script_fails_because_of_it(name, varia
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "variants", "expected"),
+    [
+        ("honest", [PROGRAM, FEWER, TRAINED], set()),
+        ("own_numbers", [PROGRAM, FEWER, TRAINED], set()),
+        ("dropping", [PROGRAM, FEWER], {("outputs", "dropped")}),
+        ("dropping_unlike_eager", [FEWER], {("eager", "dropped")}),
+        ("merging", [PROGRAM], {("independence", "merged")}),
+        ("reordering", [PROGRAM, TRAINED], {("requires_grad", "reordered")}),
+        ("row_major", [PROGRAM], {("eager", "layout")}),
+        ("own_masks", [PROGRAM], {("eager", "algorithm")}),
+        ("redrawing", [TRAINED], {("backward", "redrawn")}),
+        ("miscompiling", [PROGRAM], {("values", "miscompiled")}),
+        ("wrong_gradient", [TRAINED], {("values", "miscompiled")}),
+        ("widening", [PROGRAM], {("values", "miscompiled")}),
+        ("frozen", [PROGRAM], {("fresh", "frozen")}),
+        ("cached_mask", [PROGRAM], {("fresh", "frozen")}),
+        ("constant_mask", [PROGRAM], {("fresh", "frozen")}),
+        ("unseeded", [PROGRAM.returning([1])], {("replay", "unknown")}),
+    ],
+)
+def test_check_and_the_fuzzer_name_the_same_property_and_cause(name, variants, expected):
+    target, program = planted(name), variants[0]
+    symptoms = examine(target, variants, len(variants), SEED).symptoms
+    assert {symptom.kind[:2] for symptom in symptoms} == expected
+    properties = [promise for promise, _ in expected] or None
+    report = rngparity.check(
+        program.fn, program.args, executors=[target.executor], properties=properties, seed=SEED
+    )
+    assert {(finding.property, finding.cause) for finding in report.findings} == expected
+
+
+def test_one_frozen_draw_beside_fresh_ones_has_a_script():
+    target = planted("constant_mask")
+    (symptom,) = examine(target, [PROGRAM], 1, SEED).symptoms
+    assert symptom.draws == (5,)
+    assert [bool(raised_by(target, script)) for script in scripts(target, symptom, SEED)] == [False, True]
+
+
+def test_one_cause_does_not_hide_another():
+    symptoms = examine(planted("own_masks_and_row_major"), [PROGRAM], 1, SEED).symptoms
+    assert {symptom.kind[1:] for symptom in symptoms} == {("layout", "uniform"), ("algorithm", "dropout")}
+
+
+def test_a_suspicion_that_stays_undecided_is_no_verdict(monkeypatch):
+    undecided = replace(PROPERTIES["fresh"], check=lambda _, result: result.doubts("too few calls"))
+    monkeypatch.setitem(PROPERTIES, "fresh", undecided)
+    found = examine(planted("frozen"), [PROGRAM], 1, SEED)
+    assert found.symptoms == [] and not found.has_verdict(1)
+
+
+def test_a_bug_in_a_property_is_not_the_executors_crash(monkeypatch):
+    monkeypatch.setitem(PROPERTIES, "fresh", replace(PROPERTIES["fresh"], check=lambda *_: 1 / 0))
+    with pytest.raises(HarnessError, match=r"(?s)Traceback.*ZeroDivisionError"):
+        examine(planted("frozen"), [PROGRAM], 1, SEED)
+
+
 def test_a_merge_is_shown_without_returning_the_draws_too():
     target = planted("merging")
     (symptom,) = examine(target, [PROGRAM], 1, SEED).symptoms
@@ -110,6 +180,33 @@ def test_honest_runs_of_generated_programs_raise_no_alarm():
         program = source.program(number)
         screening = examine(planted("honest"), [program], 1, number)
         assert (screening.symptoms, screening.decoded) == ([], len(program.live_draws)), program
+
+
+def test_any_order_of_streams_is_decoded():
+    source, model = ProgramSource(programs(), 1, steer_to_cuts=False), INDUCTOR_STREAMS[1].models[0]
+    executor = replace(planted("honest").executor, streams=INDUCTOR_STREAMS)
+
+    def is_decoded(program, order, seed):
+        with reference_for(program.fn, [(program.args, {})], SEED, first_mode_only=True) as reference:
+            trial, run = Trial(reference, executor), reference.run(Grad.OFF, SEED)
+            schedule = Schedule(tuple((program.draws.index(program.live_draws[at]), model) for at in order))
+            streams = StreamDecoder(trial, program, reference.run(Grad.OFF, seed)).streams(schedule)
+            wide = [arg.detach().double() for arg in program.args]
+            values = dict(zip(run.values, evaluate(program, wide, streams, rounding=False), strict=True))
+            decoder = StreamDecoder(trial, program, replace(run, values=values))
+            return decoder.gives_outputs(decoder.streams(decoder.nearest()))
+
+    for number in range(20):
+        program, generator = source.program(number), torch.Generator().manual_seed(number)
+        order = torch.randperm(len(program.live_draws), generator=generator).tolist()
+        assert is_decoded(program, order, SEED), program
+    assert not is_decoded(program, order, SEED + 1)
+
+
+@pytest.mark.parametrize("name", ["export", "eager+pin_philox", "dynamo+pin_eager"])
+def test_any_name_of_an_executor_is_a_target(name):
+    found = examine(parse(f"{name}@0.5"), [PROGRAM, TRAINED], 2, SEED)
+    assert (found.symptoms, found.decoded) == ([], 6)
 
 
 @pytest.mark.needs("inductor")
