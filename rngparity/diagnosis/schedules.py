@@ -123,8 +123,8 @@ def nearest_schedule(
             expanded.add(nearest := min(waiting, key=tried.__getitem__))
             for neighbour in _neighbours(nearest, recording, live, models):
                 yield neighbour
-                if tried[neighbour] < tried[nearest] - 0.1:
-                    expanded.discard(nearest)
+                if tried[neighbour] < tried[nearest] - 0.1 and neighbour not in expanded:
+                    expanded.discard(nearest)  # go on from the better guess, and come back later
                     break
 
     for schedule in candidates():

@@ -212,11 +212,18 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
         return next((found for s in batch if (found := replace(eagers, schedule=s)).holds(quick=True)), None)
 
     def nearest_that_holds() -> StreamHypothesis | None:
-        def miss(schedule: Schedule) -> float:
-            guess = replace(eagers, schedule=schedule)
-            return FITS if guess.holds(quick=True) else guess.log_distance(seed)
+        least = math.inf
 
-        if budget // 5 <= EARLY_GUESSES:  # it would try nothing new
+        def miss(schedule: Schedule) -> float:
+            nonlocal least
+            guess = replace(eagers, schedule=schedule)
+            if (far := guess.log_distance(seed)) > least:  # not worth a comparison
+                return far
+            least = far
+            return FITS if guess.holds(quick=True) else far
+
+        # After a faithful exposure the streams are known, and the fault lies in the arithmetic.
+        if budget // 5 <= EARLY_GUESSES or (exposed is not None and exposed.is_faithful(seed)):
             return None
         with subject.starting(seed):
             nearest = replace(eagers, schedule=nearest_schedule(recording, live, styles, miss, budget // 5))

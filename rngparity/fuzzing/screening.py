@@ -67,9 +67,9 @@ class StreamDecoder:
         with self._trial.reference.subject.starting(self._run.start):
             return self._draw(schedule)
 
-    def gives_outputs(self, streams: Streams) -> bool:
-        expected = evaluate(self._program, self._args, streams, rounding=False)
-        return are_close(self._program, expected, self._run.values.values())
+    def fits(self, schedule: Schedule) -> bool:
+        with self._trial.reference.subject.starting(self._run.start):
+            return self._distance(schedule) == FITS
 
     def gives_gradients(self, streams: Streams) -> bool:
         program, run = self._program, self._run
@@ -143,19 +143,21 @@ def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
         suspects.add("replay")
     if trial.held_to_eager and not _is_repeat(program, reference.run(Grad.OFF, reference.seed), first):
         suspects.add("eager")
-    schedule = decoder.nearest()
-    streams = decoder.streams(schedule)
-    if not decoder.gives_outputs(streams):
-        suspects |= {"fresh", "eager", "independence", *computed}
-        return Screened(frozenset(suspects), decoder, schedule)
-
+    schedule, next_decoder = decoder.nearest(), StreamDecoder(trial, program, following)
+    if not decoder.fits(schedule):
+        return Screened(
+            frozenset({*suspects, "fresh", "eager", "independence", *computed}), decoder, schedule
+        )
+    if not next_decoder.fits(schedule):
+        # Two models can agree on one call, as coins from two dtypes often do.
+        if decoder.fits(other := next_decoder.nearest()) and next_decoder.fits(other):
+            schedule = other
+        else:
+            suspects |= {"fresh", *computed}
     if schedule.merged:
         suspects.add("independence")
-    next_decoder = StreamDecoder(trial, program, following)
-    next_streams = next_decoder.streams(schedule)
-    if not next_decoder.gives_outputs(next_streams):
-        suspects |= {"fresh", *computed}
-    elif trains and not next_decoder.gives_gradients(next_streams):
+    streams, next_streams = decoder.streams(schedule), next_decoder.streams(schedule)
+    if trains and not next_decoder.gives_gradients(next_streams):
         suspects |= computed
     if any(a.equal(b) for a, b in product(streams.values(), next_streams.values())):
         suspects.add("fresh")

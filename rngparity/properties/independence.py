@@ -79,7 +79,9 @@ def _report(
         else ReceivedStream.numbered(str(hypothesis.variant), b, f", related to {a}")
     )
     fates = ((first,), (second,))
-    result.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
+    explanation = Explanation(cause, (draws[a], draws[b]), fates)
+    key = explanation if hypothesis.trial.every_cause else None
+    result.fails(headline, explanation, [f"draws {a} and {b} {what}"], key=key)
 
 
 PROPERTY = Property("independence", check, Topic.STREAMS, needs=(needs_draws, needs_two_draws))

@@ -7,10 +7,10 @@ import torch
 
 import rngparity
 from rngparity.backends.registry import BUILT_IN
-from rngparity.backends.stream_models import INDUCTOR_STREAMS
+from rngparity.backends.stream_models import INDUCTOR_STREAMS, TORCH_STREAMS
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Segment, is_recut
-from rngparity.diagnosis.schedules import Schedule
+from rngparity.diagnosis.schedules import Schedule, nearest_schedule
 from rngparity.fuzzing.examining import examine
 from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
 from rngparity.fuzzing.jobs import RunScript
@@ -118,7 +118,7 @@ def test_check_and_the_fuzzer_name_the_same_property_and_cause(name, variants, e
     target, program = planted(name), variants[0]
     symptoms = examine(target, variants, len(variants), SEED).symptoms
     assert {symptom.kind[:2] for symptom in symptoms} == expected
-    properties = [promise for promise, _ in expected] or None
+    properties = [promise for promise, _ in expected] or [*PROPERTIES.keys() - {"distribution"}]
     report = rngparity.check(
         program.fn, program.args, executors=[target.executor], properties=properties, seed=SEED
     )
@@ -182,6 +182,15 @@ def test_honest_runs_of_generated_programs_raise_no_alarm():
         assert (screening.symptoms, screening.decoded) == ([], len(program.live_draws)), program
 
 
+def test_a_search_that_finds_no_fit_ends():
+    """Its few schedules are used up before its budget is."""
+    program = Program(PROGRAM.inputs, PROGRAM.steps[:2], [1, 2])
+    with reference_for(program.fn, [(program.args, {})], SEED, first_mode_only=True) as reference:
+        recording, live = reference.recording(Grad.OFF), frozenset({0, 1})
+        found = nearest_schedule(recording, live, TORCH_STREAMS, lambda schedule: len(schedule.slots))
+    assert found.merged == ((1, 0),)
+
+
 def test_any_order_of_streams_is_decoded():
     source, model = ProgramSource(programs(), 1, steer_to_cuts=False), INDUCTOR_STREAMS[1].models[0]
     executor = replace(planted("honest").executor, streams=INDUCTOR_STREAMS)
@@ -194,7 +203,7 @@ def test_any_order_of_streams_is_decoded():
             wide = [arg.detach().double() for arg in program.args]
             values = dict(zip(run.values, evaluate(program, wide, streams, rounding=False), strict=True))
             decoder = StreamDecoder(trial, program, replace(run, values=values))
-            return decoder.gives_outputs(decoder.streams(decoder.nearest()))
+            return decoder.fits(decoder.nearest())
 
     for number in range(20):
         program, generator = source.program(number), torch.Generator().manual_seed(number)
