@@ -28,6 +28,12 @@ from rngparity.tracing.dynamo import observing
 X = torch.ones(4)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def first_compile():
+    """With no GPU, torch 2.10 crashes if the thread that first made fake tensors has ended."""
+    torch.compile(lambda x: x + 1, backend="aot_eager")(X)
+
+
 class Block:
     """A `with` block in a thread of its own, which the test enters and leaves."""
 
@@ -212,7 +218,6 @@ def test_listening_hears_its_own_thread_only():
 
 
 def test_isolation_keeps_to_its_own_threads_compiles():
-    torch.compile(lambda x: x + 1, backend="eager")(X)
     known = len(pgo._CODE_STATE)
     with in_another_thread(Isolation([]).active) as block:
         block.run(lambda: torch.compile(lambda x: x + 2, backend="eager")(X))
@@ -244,7 +249,6 @@ def test_a_pinned_call_changes_dynamos_settings_for_its_own_compiles_only():
 
 @pytest.mark.parametrize("executor", ["eager", "aot_eager"])
 def test_a_pinned_call_leaves_no_patch_behind(executor):
-    torch.compile(lambda x: x + 1, backend="aot_eager")(X)
     before = upstream()
     pinned = rngparity.pin(lambda x: checkpoint.checkpoint(noise, x, use_reentrant=False), executor, "philox")
     pinned(X.clone().requires_grad_()).sum().backward()
