@@ -8,6 +8,7 @@ and in-place ops need no rules of their own.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rngparity.compat.patches import shared
+from rngparity.compat.patches import setting, shared
 from rngparity.core.wording import describe
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
 from rngparity.tracing.flow import is_dense
@@ -57,14 +58,7 @@ def _makes_its_own_values(op: Any) -> bool:
     return "empty" in name or (name in KERNELS and KERNELS[name].family != "hidden")
 
 
-@contextmanager
-def _default_float64() -> Iterator[None]:
-    former = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(former)
+_default_float64 = partial(setting, torch.get_default_dtype, torch.set_default_dtype, torch.float64)
 
 
 @contextmanager
@@ -73,15 +67,10 @@ def _float64_kernels() -> Iterator[None]:
     kernels = [SDPBackend.MATH]
     if not torch.cuda.is_initialized():
         kernels.append(SDPBackend.FLASH_ATTENTION)
-    mkldnn, cudnn = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    torch._C._set_cudnn_enabled(False)
-    try:
-        with sdpa_kernel(kernels):
-            yield
-    finally:
-        torch._C._set_mkldnn_enabled(mkldnn)
-        torch._C._set_cudnn_enabled(cudnn)
+    no_mkldnn = setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
+    no_cudnn = setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False)
+    with no_mkldnn, no_cudnn, sdpa_kernel(kernels):
+        yield
 
 
 class Float64(TorchDispatchMode):

@@ -1,10 +1,9 @@
 """Changing upstream's code or settings for the length of a block, safely across threads."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial, wraps
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache, partial, wraps
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -25,9 +24,10 @@ PERMANENT = {
 Entering our own ops in the tables of torch, Inductor and Thunder is for good too, but patches nothing.
 """
 
+_Hooks = list[tuple[int | None, Hook]]  # each with the thread that it serves
 _lock = threading.RLock()
-_changes: dict[Hashable, tuple[ExitStack, Any]] = {}
-_blocks: Counter[Hashable] = Counter()
+_changes: dict[Hashable, tuple[AbstractContextManager[Any], Any]] = {}
+_blocks: list[Hashable] = []  # the key of each open block
 
 
 @contextmanager
@@ -35,22 +35,32 @@ def shared(key: Hashable, change: Callable[[], AbstractContextManager[T]]) -> It
     """A change to the whole process. The first block with this key enters it, and the last one leaves it."""
     with _lock:
         if key not in _changes:
-            stack = ExitStack()
-            _changes[key] = stack, stack.enter_context(change())
-        _blocks[key] += 1
+            manager = change()
+            _changes[key] = manager, manager.__enter__()
+        _blocks.append(key)
     try:
         yield _changes[key][1]
     finally:
         with _lock:
-            _blocks[key] -= 1
-            if not _blocks[key]:
-                del _blocks[key]
-                _changes.pop(key)[0].close()
+            _blocks.remove(key)
+            if key not in _blocks:
+                _changes.pop(key)[0].__exit__(None, None, None)
+
+
+@contextmanager
+def setting(read: Callable[[], T], write: Callable[[T], object], value: T) -> Iterator[None]:
+    """Another value for a setting. Where threads can overlap, use it under `shared` or a lock."""
+    original = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(original)
 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Another value for an attribute. Where threads can overlap, use it under `shared` or a lock."""
+    """A `setting` that is an attribute."""
     was_own, original = name in vars(owner), vars(owner).get(name, getattr(owner, name))
     setattr(owner, name, value)
     try:
@@ -82,11 +92,17 @@ def patch_for_good(owner: Any, name: str, hook: Hook) -> None:
 
 
 @contextmanager
-def _dispatching(owner: Any, name: str) -> Iterator[list[tuple[int | None, Hook]]]:
-    hooks: list[tuple[int | None, Hook]] = []
+def _dispatching(owner: Any, name: str) -> Iterator[_Hooks]:
     found = getattr(owner, name)
     is_classmethod = isinstance(owner, type) and getattr(found, "__self__", None) is owner
-    original = found.__func__ if is_classmethod else found
+    dispatch, hooks = _dispatcher(id(owner), name, found.__func__ if is_classmethod else found)
+    with replaced(owner, name, classmethod(dispatch) if is_classmethod else dispatch):
+        yield hooks
+
+
+@lru_cache(256)  # pinned calls patch and restore, each time
+def _dispatcher(owner: int, name: str, original: Callable[..., Any]) -> tuple[Callable[..., Any], _Hooks]:
+    hooks: _Hooks = []
 
     @wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -96,5 +112,4 @@ def _dispatching(owner: Any, name: str) -> Iterator[list[tuple[int | None, Hook]
             inner = partial(hook, inner)
         return own[-1](inner, *args, **kwargs) if own else original(*args, **kwargs)
 
-    with replaced(owner, name, classmethod(dispatch) if is_classmethod else dispatch):
-        yield hooks
+    return dispatch, hooks

@@ -4,11 +4,12 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from rngparity.compat.patches import patched, shared
+from rngparity.compat.patches import patched, setting, shared
 from rngparity.core.portable import uniform_like
 
 _RUN_FUNCTION = "_setup_frame_and_run_python_function"
@@ -35,19 +36,10 @@ def stalls_refused() -> Iterator[None]:
         stall = TimeoutError(f"Thunder would hang, tracing the traceback module {reason}")
         return interpreter.do_raise(stall)  # within the interpreted code, whose `with` blocks hold locks
 
-    with patched(interpreter, _RUN_FUNCTION, refusing), shared("recursion limit", _deeper_recursion):
+    # Thunder recurses deeply, and the frames that the patch adds must not be what overflows.
+    deeper = partial(setting, sys.getrecursionlimit, sys.setrecursionlimit, sys.getrecursionlimit() * 3 // 2)
+    with patched(interpreter, _RUN_FUNCTION, refusing), shared("recursion limit", deeper):
         yield
-
-
-@contextmanager
-def _deeper_recursion() -> Iterator[None]:
-    """Thunder recurses deeply, and the frames that our patch adds must not be what overflows."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit * 3 // 2)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
 
 
 def thunder_symbol_made_portable() -> AbstractContextManager[None]:
@@ -60,8 +52,7 @@ def thunder_symbol_made_portable() -> AbstractContextManager[None]:
     return shared("uniform_like", lambda: _taking_tensors(sys.modules["thunder.torch"].uniform_like))
 
 
-@contextmanager
-def _taking_tensors(symbol: Any) -> Iterator[None]:
+def _taking_tensors(symbol: Any) -> AbstractContextManager[None]:
     original = type(symbol)
 
     def call(self: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +61,4 @@ def _taking_tensors(symbol: Any) -> Iterator[None]:
         return original.__call__(self, a, *args, **kwargs)
 
     portable = type(original.__name__, (original,), {"__call__": call, "__slots__": ()})
-    object.__setattr__(symbol, "__class__", portable)
-    try:
-        yield
-    finally:
-        object.__setattr__(symbol, "__class__", original)
+    return setting(lambda: original, partial(object.__setattr__, symbol, "__class__"), portable)

@@ -35,11 +35,8 @@ class AfterImport:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
-        self._searching = True
-        try:
+        with replaced(self, "_searching", True):
             spec = find_spec(name)
-        finally:
-            self._searching = False
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 

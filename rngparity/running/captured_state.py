@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
 from rngparity.core.trees import walk
 from rngparity.generators import is_generator, set_state, state_of
@@ -59,13 +60,10 @@ class CapturedState:
         """Save `thing` if it is state, and new."""
         if self._saving:
             return
-        self._saving = True
-        try:
-            # The saving is no part of the program, and may happen in the middle of it.
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._save(thing)
-        finally:
-            self._saving = False
+        # The saving is no part of the program, and may happen in the middle of it.
+        no_function_modes, no_dispatch_modes = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+        with replaced(self, "_saving", True), no_function_modes(), no_dispatch_modes():
+            self._save(thing)
 
     def notice_references(self, fn: Any, inputs: Any) -> None:
         """Save what can be found without running anything. NumPy's generators are found no other way."""

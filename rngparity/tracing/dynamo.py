@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 
-from rngparity.compat.patches import patched
+from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import own_code
 from rngparity.core.draws import Exposure, ObservedDraw
 from rngparity.tracing.fx_graphs import expose, is_call
@@ -38,7 +38,11 @@ class Observation:
     depth: int = 0
 
 
-_thread = threading.local()  # has the `observation` in progress: a graph outlives the one that compiled it
+class _Thread(threading.local):
+    observation: Observation | None = None  # a graph outlives the observation in which it was compiled
+
+
+_thread = _Thread()
 
 
 @contextmanager
@@ -52,12 +56,12 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
         ops = sum(map(is_call, module.graph.nodes))
         with own_code():
             exposed = expose(module, exposure)
-        with _inside(observation):
+        with replaced(observation, "depth", 1):
             graph = Graph(ops, compile_graph(output, module, inputs))
 
         def run(*args: Any) -> Any:
-            current = getattr(_thread, "observation", None) or Observation()
-            with _inside(current):
+            current = _thread.observation or Observation()
+            with replaced(current, "depth", current.depth + 1):
                 results = graph.compiled(*args)
             own = len(results) - exposed.added if exposed.added else None
             extras = results[own:] if exposed.added else ()
@@ -70,18 +74,6 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
 
         return run
 
-    outer, _thread.observation = getattr(_thread, "observation", None), observation
-    try:
-        with patched(OutputGraph, "call_user_compiler", compile_observed):
-            yield observation
-    finally:
-        _thread.observation = outer
-
-
-@contextmanager
-def _inside(observation: Observation) -> Iterator[None]:
-    observation.depth += 1
-    try:
-        yield
-    finally:
-        observation.depth -= 1
+    compiles = patched(OutputGraph, "call_user_compiler", compile_observed)
+    with compiles, replaced(_thread, "observation", observation):
+        yield observation

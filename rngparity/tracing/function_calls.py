@@ -3,12 +3,12 @@
 This serves executors with an unknown front end: run or traced, the function makes its calls.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rngparity.compat.patches import replaced
 from rngparity.core.draws import ObservedDraw, Site
 from rngparity.tracing.catalogue import canonical, draws_with, name_of
 from rngparity.tracing.decompositions import DECOMPOSITIONS
@@ -36,7 +36,8 @@ class CallExposer(TorchFunctionMode):
         is_draw = draws_with(func, args, kwargs)
         decomposition = DECOMPOSITIONS.get(canonical(name_of(func))) if is_draw and self._decomposed else None
         if decomposition is not None:
-            return self._inside(Site(name_of(func), decomposed=True), lambda: decomposition(*args, **kwargs))
+            with replaced(self, "_outer", self._outer or Site(name_of(func), decomposed=True)), self:
+                return decomposition(*args, **kwargs)
         result = func(*args, **kwargs)
         if is_draw:
             copy = result.clone() if isinstance(result, Tensor) else None
@@ -47,11 +48,3 @@ class CallExposer(TorchFunctionMode):
             self.intermediates.append(result)
         self._random |= {id(tensor): tensor for tensor in tensors_in(result)}
         return result
-
-    def _inside(self, site: Site, run: Callable[[], Any]) -> Any:
-        former, self._outer = self._outer, self._outer or site
-        try:
-            with self:
-                return run()
-        finally:
-            self._outer = former

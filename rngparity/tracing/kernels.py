@@ -102,11 +102,8 @@ class KernelCall:
 
     def detached(self) -> "KernelCall":
         """A copy that can be run again, whatever becomes of the program's tensors."""
-
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().clone()
-
-        return KernelCall(self.op, *tree_map_only(Tensor, copy, (self.args, self.kwargs)))
+        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs))
+        return KernelCall(self.op, args, kwargs)
 
     def stream(self, result: Any) -> Tensor | None:
         """The tensor that holds the call's numbers, if they leave the kernel."""

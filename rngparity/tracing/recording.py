@@ -145,7 +145,12 @@ class Recorder:
             self._notice_jump(event.before)
             self._expected = state_bytes(generator)
         elif name == "private":
-            self._show_as_it_was(generator, event.before)
+            after = generator.get_state()
+            try:  # `on_use` is to see the generator as it was
+                generator.set_state(torch.frombuffer(bytearray(event.before), dtype=torch.uint8))
+                self._on_use(generator)
+            finally:
+                generator.set_state(after)
         self._seen_moving.append(generator)
 
         call = self._calls.current or TorchCall(-len(self.recording.draws), kernel.name, None, Given((), {}))
@@ -154,14 +159,6 @@ class Recorder:
         draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
         self.recording.kernels[draw.index] = RecordedKernel(draw, kernel.detached(), call, place.stack)
         self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])
-
-    def _show_as_it_was(self, generator: torch.Generator, before: bytes) -> None:
-        after = generator.get_state()
-        try:
-            generator.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
-            self._on_use(generator)
-        finally:
-            generator.set_state(after)
 
     def _notice_jump(self, state: bytes) -> None:
         if self._expected is not None and state != self._expected:

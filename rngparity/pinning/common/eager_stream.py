@@ -1,35 +1,76 @@
 """Eager's own kernels as a pure op, `rngparity::eager_draw`: a generator's state goes in, and comes out.
 
 Each draw needs the state that the one before it left, so no compiler can drop, merge or reorder them,
-and one that is recomputed gets its numbers again.
+and one that is recomputed gets its numbers again. They depend on how tensors lie in memory, so each draw
+is made in the layouts that eager would have had.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from rngparity.pinning.common.layouts import Layout, empty_in, laid_out, layout_of
+from rngparity.compat.patches import setting
 from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
 
 
-@contextmanager
-def drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
-    """Lend the state to the default generator, since many kernels take no other."""
-    generator = default_generator(device)
-    own = generator.get_state()
-    generator.set_state(state.clone() if state.storage_offset() else state)  # it ignores the offset
-    try:
-        yield generator
-    finally:
-        generator.set_state(own)
+class Layout(NamedTuple):
+    """How a tensor lies in memory, whatever its sizes.
+
+    Attributes:
+        order: The dimensions, outermost first.
+        dense: It has neither gaps nor overlaps.
+    """
+
+    order: Sequence[int]
+    dense: bool = True
+
+
+def _hint(size: Any) -> int:
+    """The present value of a symbolic size, with no guard on it. An unknown one stands for any above 1."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    known = size.node.hint
+    return int(known if known is not None else expression.subs(dict.fromkeys(expression.free_symbols, 2)))
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return _layout(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())))
+
+
+@lru_cache(1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    if 0 in shape:
+        return Layout(tuple(range(len(shape))))
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        packed = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    dense = all(size == 1 or own == tight for size, own, tight in zip(shape, strides, packed, strict=True))
+    # A dimension of size one stays in its place, so that equal layouts compare equal.
+    long = iter(sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -packed[dim]))
+    return Layout(tuple(next(long) if size > 1 else dim for dim, size in enumerate(shape)), dense)
+
+
+def empty_in(layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    strides, step = [0] * len(shape), 1 if layout.dense else 2
+    for dim in reversed(layout.order):
+        strides[dim], step = step, step * shape[dim]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
+    """The tensor itself if it has this layout, or else a copy that has."""
+    if layout_of(tensor) == layout:
+        return tensor
+    return empty_in(layout, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
 def _described(call: KernelCall) -> tuple[str, list[Tensor], list[Any]]:
@@ -107,7 +148,9 @@ def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
 
 def _run(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     call = _rebuilt(description, tensors, integers)
-    with drawing_from(state, call.device) as generator:
+    generator = default_generator(call.device)  # many kernels take no other
+    state = state.clone() if state.storage_offset() else state  # `set_state` ignores the offset
+    with setting(generator.get_state, generator.set_state, state):
         return [*_products(call, tensors), generator.get_state()]
 
 
@@ -143,5 +186,7 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
 
 
 def _unmoved(device: torch.device) -> AbstractContextManager[Any]:
-    is_real = torch._guards.active_fake_mode() is None
-    return drawing_from(default_generator(device).get_state(), device) if is_real else nullcontext()
+    if torch._guards.active_fake_mode() is not None:
+        return nullcontext()
+    generator = default_generator(device)
+    return setting(generator.get_state, generator.set_state, generator.get_state())

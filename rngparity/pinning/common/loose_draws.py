@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from rngparity.compat.patches import patched
+from rngparity.compat.patches import patched, replaced
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.refusals import Unpinnable, refusal, without_draws
 from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
@@ -86,11 +86,9 @@ def philox_call(*, eager: bool, start: keys.Position | None = None) -> Iterator[
     attention = _UnfusedAttention() if eager and torch.cuda.is_initialized() else nullcontext()
     checkpoints = _following_checkpoints() if outer is None else nullcontext()
     with paused(), keys.counting(start) if count is None else nullcontext(count) as count:
-        try:
-            with checkpoints, attention, _LooseDraws(count) as _local.mode:
-                yield
-        finally:
-            _local.mode = outer
+        mode = _LooseDraws(count)
+        with replaced(_local, "mode", mode), checkpoints, attention, mode:
+            yield
 
 
 @contextmanager
@@ -100,12 +98,9 @@ def paused() -> Iterator[None]:
     if mode is None or mode.paused:
         yield
         return
-    mode.paused = True
-    try:
-        with _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext():
-            yield
-    finally:
-        mode.paused = False
+    is_innermost = _get_current_dispatch_mode() is mode
+    with replaced(mode, "paused", True), _pop_mode_temporarily() if is_innermost else nullcontext():
+        yield
 
 
 def _recomputable(function: Callable[..., Any], runs_forward: bool) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from rngparity.compat.patches import shared
 from rngparity.core.draws import Line
 from rngparity.pinning.common import eager_stream, recipes
-from rngparity.pinning.common.layouts import Layout, laid_out, layout_of
+from rngparity.pinning.common.eager_stream import Layout, laid_out, layout_of
 from rngparity.pinning.common.refusals import Unpinnable, refusal
 from rngparity.tracing.catalogue import ATTENTIONS
 from rngparity.tracing.kernels import DrawMode, KernelCall, OutOfSight

@@ -22,7 +22,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from rngparity.pinning.common import recipes
-from rngparity.pinning.common.layouts import Layout, empty_in
+from rngparity.pinning.common.eager_stream import Layout, empty_in
 from rngparity.pinning.common.sites import (
     NAMED,
     Layouts,
