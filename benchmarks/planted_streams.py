@@ -53,7 +53,9 @@ def planted(rng: random.Random, kind: str) -> tuple[Program, Fault]:
 
 def check(rng: random.Random, program: Program, under: Any) -> Any:
     seed = rng.getrandbits(32)
-    return rngparity.check(program, program.input, executors=[under], properties=PROPERTIES, seed=seed)
+    return rngparity.check(
+        program, program.input, executors=[under], properties=PROPERTIES, seed=seed, try_mends=False
+    )
 
 
 def faulty_trial(rng: random.Random, kind: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ class Executor:
         is_reference: It is eager itself, whose passing shows nothing about a compiler.
         pinned: The kind of streams that it is pinned to.
         standard: The executor whose numbers it promises, if those are not plain eager's.
-        remedy: What gives it stable streams, though not eager's, where `pin` is not the way.
+        remedy: Gives a form of it with stable streams, and the call that makes that. It precedes `pin`.
         without_gpu: Gives what `pin` uses in its place where there is no GPU, and a sentence that says so.
         caveat: What `pin` should warn of after the first call, from the callable that `compile` returned.
         built_in: Its row in the registry, which only this package reads.
@@ -63,7 +63,7 @@ class Executor:
     is_reference: bool = False
     pinned: str | None = None
     standard: "Executor | None" = None
-    remedy: str | None = None
+    remedy: "Callable[[], tuple[Executor, str]] | None" = None
     without_gpu: "Callable[[], tuple[Executor, str]] | None" = None
     caveat: Callable[[Any], str | None] | None = None
     spelling: Spelling | None = None
@@ -106,15 +106,3 @@ class Executor:
         if self.compiled(compiled) if takes_the_callable else self.compiled():
             return Coverage(True, "compiled, by the word of its `compiled` callback")
         return Coverage(False, "its `compiled` callback says that nothing was compiled")
-
-    def mend(self, *, cause_is_known: bool, needs_eagers_numbers: bool) -> str | None:
-        """The call that mends a fault in its streams.
-
-        Without a cause, streams are only the likeliest fault. That is enough for the built-in executors.
-        """
-        if self.pinned or self.is_reference or not (cause_is_known or self.built_in):
-            return None
-        if self.remedy is not None:
-            return None if needs_eagers_numbers else self.remedy
-        named = f'"{self.name}"' if self.name == self.built_in else f"<the executor {self.name!r}>"
-        return f"rngparity.pin(fn, executor={named})"

@@ -22,6 +22,10 @@ def _coverage(offsets: Offsets, *_: object) -> Coverage:
     return Coverage(True, f"one FusionDefinition with {offsets} offsets")
 
 
+def _with_explicit_offsets(label: str) -> tuple[Executor, str]:
+    return nvfuser_direct(label, "explicit"), 'rngparity.executor("nvfuser_direct", offsets="explicit")'
+
+
 def nvfuser_direct(label: str, offsets: Offsets = "implicit") -> Executor:
     if offsets not in ("implicit", "explicit"):
         raise UsageError(f"offsets must be 'implicit' or 'explicit', not {offsets!r}")
@@ -34,5 +38,5 @@ def nvfuser_direct(label: str, offsets: Offsets = "implicit") -> Executor:
         record_segments=recording_segments,
         device="cuda",
         has_autograd=False,
-        remedy='rngparity.executor("nvfuser_direct", offsets="explicit")',
+        remedy=partial(_with_explicit_offsets, label) if offsets == "implicit" else None,
     )

@@ -4,6 +4,8 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -14,6 +16,7 @@ from rngparity import simulator
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
+from rngparity.checking.mends import with_mends
 from rngparity.checking.remote import examine_remotely, is_remote
 from rngparity.core.draws import Draw
 from rngparity.core.errors import ParityError, UsageError
@@ -23,7 +26,7 @@ from rngparity.judging.eager_failures import refusal_of
 from rngparity.pinning.executors import as_executor, pinned
 from rngparity.properties import PROPERTIES
 from rngparity.report.accepted import read_accepted
-from rngparity.report.progress import progress_bar
+from rngparity.report.progress import Progress, progress_bar
 from rngparity.report.report import Report
 from rngparity.report.results import ExecutorReport
 from rngparity.running.inputs import Inputs, copy_tensors, inputs_by_call
@@ -46,6 +49,7 @@ def check(
     timeout: float | None = None,
     widen: torch.dtype | None = None,
     accepted: str | PathLike[str] | None = None,
+    try_mends: bool = True,
 ) -> Report:
     """Check that executors keep their promises about the random numbers of `fn`.
 
@@ -66,6 +70,8 @@ def check(
         widen: Check with the narrower float arguments, parameters and buffers in this dtype, and without
             the caller's autocast. `values` then sees errors that 16-bit rounding would hide.
         accepted: A TOML file of findings that do not count against `report.ok`.
+        try_mends: Check what failed again under each mend, and advise the first that works. False spares
+            those compiles, and advises none.
     """
     _require_plain_callable(fn)
     names, seed = _properties(properties), checked_seed(seed)
@@ -84,14 +90,22 @@ def check(
         reference = stack.enter_context(reference_for(fn, inputs, seed, may_fail=may_fail))
         misuse = _misuse(reference)
         worker = stack.enter_context(closing(Worker(simulated=simulator.is_installed())))
+
+        def examined(progress: Progress, executor: Executor, properties: Sequence[str]) -> ExecutorReport:
+            asked = replace(options, properties=properties)
+            if outcome := obstacle(reference, executor, asked):
+                return unexamined(executor, asked, outcome)
+            if is_remote(reference, executor, asked):
+                return examine_remotely(reference, executor, asked, progress, worker)
+            return examine(reference, executor, asked, progress)
+
         for executor in chosen:
-            progress = progress_of(executor.name)
-            if outcome := obstacle(reference, executor, options):
-                reports[executor.name] = unexamined(executor, options, outcome)
-            elif is_remote(reference, executor, options):
-                reports[executor.name] = examine_remotely(reference, executor, options, progress, worker)
-            else:
-                reports[executor.name] = examine(reference, executor, options, progress)
+            reports[executor.name] = examined(progress_of(executor.name), executor, names)
+            if try_mends and reference.failure is None:
+                trying = replace(progress_of(f"{executor.name}, mended"), finished=lambda *_: None)
+                reports[executor.name] = with_mends(
+                    executor, reports[executor.name], partial(examined, trying)
+                )
         found = () if reference.failure else tuple(reference.recording(reference.base).draws)
     notes = list(_notes(reference))
     if widen is not None:
@@ -116,6 +130,7 @@ def assert_parity(
     timeout: float | None = None,
     widen: torch.dtype | None = None,
     accepted: str | PathLike[str] | None = None,
+    try_mends: bool = True,
 ) -> Report:
     """`check`, raising `ParityError` unless the report is ok.
 
@@ -136,6 +151,7 @@ def assert_parity(
         timeout=timeout,
         widen=widen,
         accepted=accepted,
+        try_mends=try_mends,
     )
     if not report.ok:
         raise ParityError(report)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from rngparity import simulator
 from rngparity.backends.executor import Executor
 from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.core.blame import Raised
 from rngparity.core.draws import Draw
 from rngparity.core.errors import HarnessError
-from rngparity.core.verdicts import Status
+from rngparity.core.verdicts import Cause, Status
+from rngparity.diagnosis.stream_recovery import has_eagers_outputs
 from rngparity.judging.property import needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.properties import PROPERTIES
@@ -105,7 +108,17 @@ def examine(
         len(trial.compiles),
         {str(variant): tuple(tuple(map(str, f)) for f in cuts) for variant, cuts in trial.cuts().items()},
         tuple(f"eager's {op} is seeded here, but its numbers are not a GPU's" for op in unmodelled),
+        _has_own_numbers(trial, [finding for _, finding in earlier]),
     )
+
+
+def _has_own_numbers(trial: Trial, findings: Sequence[Finding]) -> bool:
+    is_miscompiled = any(finding.cause is Cause.MISCOMPILED for finding in findings)
+    if trial.held_to_eager or is_miscompiled or not trial.compiles or trial.reference.failure is not None:
+        return False
+    with suppress(Crash, HarnessError, Raised):  # the properties have reported it
+        return not has_eagers_outputs(trial, trial.baseline)
+    return False
 
 
 def _coverage(trial: Trial) -> tuple[str, tuple[tuple[Draw, str], ...]]:

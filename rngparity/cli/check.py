@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rngparity.cli.common import CLEAN, FINDINGS, duration, require_writable, write
+from rngparity.cli.common import CLEAN, FINDINGS, duration, require_distinct, require_writable, write
 from rngparity.core.errors import UsageError
 from rngparity.core.wording import comma_separated, describe
 
@@ -32,6 +32,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=duration, metavar="TIME", help="for each executor, as in 90s or 10m")
     add("--accepted", type=Path, metavar="FILE", help="a TOML list of findings that do not fail the check")
     add("--accept-new", action="store_true", help="add this run's new findings to that file")
+    add("--no-mends", action="store_true", help="spare the compiles that try a mend, and advise none")
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--html", type=Path, metavar="FILE", help="also write the report as one HTML page")
     parser.set_defaults(run=run)
@@ -43,6 +44,8 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--accept-new needs --accepted FILE")
     for path in filter(None, (options.json, options.html, options.accept_new and options.accepted)):
         require_writable(path)
+    files = {"--accepted": options.accepted, "--json": options.json, "--html": options.html}
+    require_distinct(files | {"the target": Path(source) if source.endswith(".py") else None})
 
     import torch
 
@@ -65,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
         timeout=options.timeout,
         widen=options.widen and getattr(torch, options.widen),
         accepted=options.accepted if has_list else None,
+        try_mends=not options.no_mends,
     )
     if options.accept_new:
         add_accepted(options.accepted, report.program, report.new_findings)

@@ -1,7 +1,9 @@
 """What the subcommands share: exit statuses, argument types, and writing files."""
 
 import argparse
+import itertools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from rngparity.core.errors import UsageError
@@ -20,6 +22,14 @@ def require_writable(path: Path) -> None:
     """Before the work, so that its result is not lost."""
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: name a file in a directory that exists")
+
+
+def require_distinct(files: Mapping[str, Path | None]) -> None:
+    """`files` are by the option that names each."""
+    given = [(option, path) for option, path in files.items() if path is not None]
+    for (one, a), (other, b) in itertools.combinations(given, 2):
+        if a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve():
+            raise UsageError(f"{one} and {other} are both the file {a}, so one would overwrite the other")
 
 
 def write(path: Path, text: str) -> None:

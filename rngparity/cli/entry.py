@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -22,22 +23,28 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        options = _parser().parse_args(argv)
-        status: int = options.run(options)
+        options = _parsed(argv)
+        status: int = CLEAN if options is None else options.run(options)
     except HarnessError as bug:  # nothing was shown to be well, and the user did nothing wrong
         print(f"rngparity: {bug}", file=sys.stderr)
         return FINDINGS
     except RngParityError as error:
         print(f"rngparity: error: {error}", file=sys.stderr)
         return MISUSE
-    except SystemExit as leaving:  # argparse has printed the help or the version
-        if leaving.code:
-            raise
-        return CLEAN
+    except SystemExit as leaving:  # whatever its status, it must not pass for a result
+        print(f"rngparity: error: the code under check called sys.exit({leaving.code!r})", file=sys.stderr)
+        return MISUSE
     except KeyboardInterrupt:
         print("rngparity: interrupted", file=sys.stderr)
         return INTERRUPTED
     return status
+
+
+def _parsed(argv: Sequence[str] | None) -> argparse.Namespace | None:
+    """None if argparse has printed the help or the version."""
+    with suppress(SystemExit):
+        return _parser().parse_args(argv)
+    return None
 
 
 class _Parser(argparse.ArgumentParser):

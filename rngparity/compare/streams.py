@@ -7,12 +7,12 @@ A difference far above the noise is another stream, and one far below every effe
 two overlap, as they can in 16-bit types, the verdict is `UNDECIDED`.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property, partial, reduce
-from operator import or_
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -174,11 +174,14 @@ class StreamComparator:
     def _spread(self, seed: int, runs: Iterable[Run]) -> dict[str, Distance]:
         """How far the runs lie from the plain one at most."""
         plain = self._measured(self._reference.run_under(seed, self._conditions))
-        distances: dict[str, list[Distance]] = {name: [] for name in plain}
+        finite, changed = dict.fromkeys(plain, Distance()), set()
         for measured in map(self._measured, runs):
             for name, value in plain.items():
-                distances[name].append(distance(value, measured.get(name), finite_only=True))
-        return {name: reduce(or_, each, Distance()) for name, each in distances.items()}
+                finite[name] |= distance(value, measured.get(name), finite_only=True)
+                if not identical(value, measured.get(name)):
+                    changed.add(name)
+        # No rounding comes near a change that shows only in the shape, or in where the infinities are.
+        return finite | {name: Distance(math.inf, math.inf) for name in changed if not finite[name]}
 
     def _measured(self, run: Run) -> Mapping[str, Tensor]:
         return run.gradients if self._conditions.backward else run.values

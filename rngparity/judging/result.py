@@ -9,7 +9,7 @@ from rngparity.core.blame import Raised
 from rngparity.core.draws import Draw
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Cuts
-from rngparity.core.verdicts import Cause, Status
+from rngparity.core.verdicts import Status
 from rngparity.report.accuracy import Accuracy
 from rngparity.report.findings import Explanation, Finding
 from rngparity.report.limits import DetectionLimits
@@ -104,7 +104,6 @@ class PropertyResult:
             segments or {},
             self._trial.reference.seed if seed is None else seed,
             self._device,
-            self._mend_for(explanation),
         )
         self._findings.setdefault(finding.cause if key is None else key, finding)
 
@@ -162,18 +161,6 @@ class PropertyResult:
             outcome = Outcome(Status.INCONCLUSIVE, reasons=("nothing was compared",))
         return replace(
             outcome, crashes=crashes, accuracies=self._accuracies, harness_bugs=bugs, limits=self._limits
-        )
-
-    def _mend_for(self, explanation: Explanation) -> str | None:
-        """Pinning mends a fault in the streams of torch's own draws."""
-        cause, draws = explanation.cause, explanation.draws
-        is_likely = cause is Cause.UNKNOWN and self._topic in (Topic.STREAMS, Topic.EAGERS_STREAMS)
-        if self._topic is Topic.ARITHMETIC or not (cause.lies_in_streams or is_likely):
-            return None
-        if not draws or not all(draw.is_torchs and draw.was_seen for draw in draws):
-            return None
-        return self._trial.executor.mend(
-            cause_is_known=not is_likely, needs_eagers_numbers=self._topic is Topic.EAGERS_STREAMS
         )
 
 

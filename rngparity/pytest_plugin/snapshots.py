@@ -22,7 +22,7 @@ from rngparity.core.verdicts import Status
 from rngparity.generators import guard
 from rngparity.pinning.executors import as_executor
 from rngparity.pytest_plugin.spying import Checked, WatchedFunction, copied
-from rngparity.report.as_text import reasons_of
+from rngparity.report.as_text import entries, reasons_of
 from rngparity.workers import transfer
 from rngparity.workers.settings import Settings
 
@@ -83,7 +83,7 @@ def check_snapshot(file: Path, seed: int, emit: Callable[..., None]) -> Checked:
         _already_checked.add(key)
         report = check(what.fn, args, kwargs, executors=[executor], seed=seed)
     (examined,) = report.executors.values()
-    findings = [finding.message for finding in report.findings]
+    findings = entries(report.findings)
     if report.ok:
         return Checked("ok", executor.name)
     doubts = reasons_of(examined, (Status.ERROR, Status.INCONCLUSIVE))

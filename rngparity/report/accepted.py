@@ -1,7 +1,7 @@
 """A team's own list of accepted findings, as a TOML file."""
 
-import json
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -9,6 +9,8 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import tomlkit
 
 from rngparity.core.errors import UsageError
 from rngparity.core.verdicts import Cause
@@ -81,11 +83,22 @@ def _mistake_in(entry: dict[str, Any], properties: Sequence[str]) -> str | None:
 
 
 def add_accepted(path: Path, program: str, findings: Iterable[Finding]) -> None:
-    """Append an entry for each finding that has a cause. What the file holds stays as it is."""
+    """Add an entry for each finding that has a cause. What the file holds stays, its comments too."""
     kinds = dict.fromkeys((f.executor, f.property, f.cause) for f in findings if f.cause is not Cause.UNKNOWN)
-    keys = ("executor", "property", "cause", "program", "reason")
-    with path.open("a", encoding="utf-8") as file:
-        for kind in kinds:
-            file.write("\n[[accepted]]\n")
-            for key, value in zip(keys, (*kind, program, ""), strict=True):
-                file.write(f"{key} = {json.dumps(value, ensure_ascii=False)}\n")  # a TOML string too
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.new")  # a full disk must not cut the list short
+    try:
+        path.touch()
+        if not kinds:
+            return
+        document = tomlkit.parse((path.read_text(encoding="utf-8-sig").rstrip() + "\n").lstrip())
+        entries = document.setdefault("accepted", tomlkit.aot())
+        for executor, name, cause in kinds:
+            entry = {"executor": executor, "property": name, "cause": cause.value, "program": program}
+            entries.append(entry | {"reason": ""})
+        draft.write_text(document.as_string(), encoding="utf-8")
+        shutil.copymode(path, draft)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error

@@ -9,6 +9,7 @@ from rngparity.core.draws import Draw
 from rngparity.report.accuracy import Accuracy
 from rngparity.report.findings import Finding, ReceivedStream
 from rngparity.report.results import CheckResults, ExecutorReport, Outcome
+from rngparity.report.unmatched import unmatched_entries
 
 SCHEMA_VERSION = 1
 
@@ -58,6 +59,8 @@ def _executor(executor: ExecutorReport) -> dict[str, Any]:
         "segments": executor.segments,
         "notes": executor.notes,
         "accuracy": [_accuracy(row) for row in executor.accuracies],
+        "has_own_numbers": executor.has_own_numbers,
+        "crash_mend": executor.crash_mend,
         "limits": [asdict(each) for each in executor.limits],
         "properties": {name: _outcome(outcome) for name, outcome in executor.outcomes.items()},
     }
@@ -72,6 +75,7 @@ def as_json(report: CheckResults) -> str:
         "notes": report.notes,
         "draws": [_draw(draw) for draw in report.draws],
         "executors": {name: _executor(executor) for name, executor in report.executors.items()},
+        "unmatched": list(unmatched_entries(report)),
         "unavailable": report.unavailable,
         "findings": [_finding(report, finding) for finding in report.findings],
     }

@@ -13,7 +13,7 @@ from rngparity.report.matching import Problem
 CAUSES = {
     Cause.DROPPED: "an unused draw was removed",
     Cause.REORDERED: "the draws took their numbers in another order",
-    Cause.MERGED: "two draws were made as one",
+    Cause.MERGED: "two draws, or two parts of one, got the same numbers",
     Cause.REDRAWN: "numbers that must be reused were drawn again",
     Cause.FROZEN: "numbers that must be new were reused",
     Cause.LAYOUT: "the same draw was laid out in another order in memory",
@@ -72,7 +72,7 @@ class Finding:
         details: What was observed, a line for each value.
         segments: By variant, the segments of each nvFuser fusion. Empty for other executors.
         device: Where it ran, if that is not the CPU.
-        mend: The call that mends it, if pinning does.
+        mend: The call that was seen to mend it.
     """
 
     executor: str
@@ -97,6 +97,10 @@ class Finding:
 
     def as_problem(self) -> Problem:
         return Problem(self.property, self.cause, self.message, frozenset(draw.op for draw in self.draws))
+
+    @property
+    def source_lines(self) -> set[tuple[str, int]]:
+        return {(draw.file, draw.line) for draw in self.draws}
 
     def _lines(self) -> list[str]:
         fates = self.fates or ((),) * len(self.draws)

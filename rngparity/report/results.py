@@ -58,6 +58,8 @@ class ExecutorReport:
         left: The draws that it left to another, and to whom.
         compiles: How many variants and probes it compiled.
         segments: By variant, how nvFuser cut each fusion.
+        has_own_numbers: For one seed it does not give eager's outputs, and it was not asked to.
+        crash_mend: The call that was seen to end its crashes.
     """
 
     name: str
@@ -69,6 +71,8 @@ class ExecutorReport:
     compiles: int = 0
     segments: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    has_own_numbers: bool = False
+    crash_mend: str | None = None
 
     @property
     def accuracies(self) -> list[Accuracy]:

@@ -31,9 +31,18 @@ class Judgement:
     undecided: list[Problem]
 
 
-def examine(row: Row, case: SuiteProgram, properties: Sequence[str], seed: int) -> ExecutorReport:
+def examine(
+    row: Row, case: SuiteProgram, properties: Sequence[str], seed: int, *, try_mends: bool = False
+) -> ExecutorReport:
     with functorch_config.patch(dict(case.functorch)):
-        report = check(case.fn, case.args, executors=[row.executor()], properties=properties, seed=seed)
+        report = check(
+            case.fn,
+            case.args,
+            executors=[row.executor()],
+            properties=properties,
+            seed=seed,
+            try_mends=try_mends,
+        )
     (examined,) = report.executors.values()
     return examined
 

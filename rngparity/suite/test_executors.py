@@ -69,7 +69,7 @@ def test_reported(row: Row, reported: str, request: pytest.FixtureRequest) -> No
     if reason := REPORTED[reported].missing:
         pytest.skip(f"{reported}: {reason}")
     case = SuiteProgram(reported, *REPORTED[reported].build(), asks=("values",))
-    _conclude(request, row, case, _judge(row, case, case.asks, Options.of(request.config).seed))
+    _conclude(request, row, case, _judge(row, case, case.asks, Options.of(request.config)))
 
 
 def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
@@ -81,15 +81,21 @@ def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
         _fail(request, row, [f"{row.name}: no program was cut differently between its variants", *segments])
 
 
-def _judge(row: Row, case: SuiteProgram, properties: Sequence[str], seed: int) -> Judgement:
-    report = examine(row, case, properties, seed)
-    return judge(row, case.name, report, faults_known_here())
+def _judge(row: Row, case: SuiteProgram, properties: Sequence[str], options: Options) -> Judgement:
+    """Mends cost compiles, so they are tried only for what will be shown as a failure."""
+    found = judge(row, case.name, examine(row, case, properties, options.seed), faults_known_here())
+    shown = [*found.new, *(problem for problem, _ in found.known if options.strict)]
+    if not shown or row.promises_no_faults:
+        return found
+    report = examine(row, case, properties, options.seed, try_mends=True)
+    again = judge(row, case.name, report, faults_known_here())
+    return again if len(again.new) >= len(found.new) else found  # a fault need not show twice
 
 
 def _judged(config: pytest.Config, row: Row, case: SuiteProgram) -> Judgement:
     judged, options = config.stash.setdefault(_JUDGED, {}), Options.of(config)
     if (row.name, case.fn) not in judged:
-        judged[row.name, case.fn] = _judge(row, case, row.properties(case, options.everything), options.seed)
+        judged[row.name, case.fn] = _judge(row, case, row.properties(case, options.everything), options)
     return judged[row.name, case.fn]
 
 

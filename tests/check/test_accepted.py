@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rngparity
+from rngparity.report.accepted import add_accepted
 
 ENTRY = '[[accepted]]\nexecutor = "rewinding"\nproperty = "fresh"\ncause = "frozen"\n'
 CRASH = '[[accepted]]\nexecutor = "refusing"\nproperty = "any"\ncause = "crashed"\nmessage = "no such op"\n'
@@ -110,3 +111,41 @@ def test_a_file_that_is_missing_or_not_utf8(report, saved, tmp_path):
         report.accepting(saved(ENTRY, "utf-16"))
     with pytest.raises(rngparity.UsageError, match="cannot read"):
         report.accepting(tmp_path / "missing.toml")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (
+            ENTRY.replace("rewinding", "rewindng"),
+            "the near miss has the executor 'rewinding', not 'rewindng'",
+        ),
+        (ENTRY.replace("frozen", "merged"), "the near miss has the cause 'frozen', not 'merged'"),
+        (ENTRY + 'op = "dropout"', "the near miss has draws of rand_like, not of dropout"),
+        (ENTRY + 'message = "else"', "without 'else'"),
+        (CRASH.replace("refusing", "rewinding"), "entry 1 (rewinding, any, crashed) matches nothing"),
+        (CRASH, "accepted entries for other programs, executors or properties: 1"),
+    ],
+)
+def test_an_entry_that_matches_nothing_is_named(report, saved, text, said):
+    assert said in str(report.accepting(saved(text)))
+    assert "matches nothing" not in str(report.accepting(saved(ENTRY)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "accepted = []  # kept",
+        'accepted = [{executor = "other", property = "eager", cause = "dropped"}]  # kept',
+        "\ufeff# kept\r\n" + ENTRY.replace("rewinding", "other").replace("\n", "\r\n").rstrip(),
+        "# kept",
+    ],
+    ids=["empty", "inline", "from Windows", "only a comment"],
+)
+def test_adding_to_a_list_keeps_what_it_holds(report, saved, text):
+    path = saved(text)
+    before = report.accepting(path).accepted
+    add_accepted(path, report.program, report.findings)
+    after = report.accepting(path)
+    assert after.ok and after.accepted[:-1] == before
+    assert "# kept" in path.read_text(encoding="utf-8")

@@ -60,6 +60,9 @@ def test_exit_status(argv, status, capsys):
         (["my_model.py:skipping", *ONES, "--html", "no/report.html"], "cannot write no/report.html"),
         (["my_model.py:skipping", *ONES, "--accepted", "typo.toml"], "cannot read typo.toml"),
         (["my_model.py:skipping", *ONES, "--accept-new"], "needs --accepted"),
+        (["my_model.py:skipping", *ONES, "--accepted", "a.toml", "--json", "./a.toml"], "would overwrite"),
+        (["my_model.py:skipping", *ONES, "--html", "my_model.py"], "would overwrite"),
+        (["my_model.py:lambda x: __import__('sys').exit()", *ONES, "-e", "dynamo"], "SystemExit"),
     ],
 )
 def test_misuse_is_one_line_and_status_2(argv, message, capsys):
