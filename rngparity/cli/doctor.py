@@ -60,7 +60,7 @@ def _failure(executor: str) -> str | None:
     from rngparity.programs import Program, Step
 
     noisy = Program([(8, 16)], [Step("uniform", (0,)), Step("mul", (0, 1)), Step("mul", (0, 2))], [3])
-    report = check(noisy.fn, noisy.args, executors=[executor], properties=["replay"])
+    report = check(noisy.fn, noisy.args, executors=[executor], properties=["replay"], try_mends=False)
     outcome = report.outcome(executor, "replay")
     if outcome.status is Status.PASS:
         return None

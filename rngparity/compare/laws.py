@@ -82,6 +82,10 @@ class Flaw:
     calls_apart: int | None = None
     is_systematic: bool = False
 
+    @property
+    def is_within_one_stream(self) -> bool:
+        return self.calls_apart == 0 and len(self.draws) == 1
+
 
 def by_draw(pool: Iterable[Numbers]) -> dict[Draw, list[Numbers]]:
     calls = defaultdict(list)

@@ -42,7 +42,10 @@ def reuse(pool: Sequence[Numbers], rate: float = FALSE_ALARM_RATE) -> list[Flaw]
     """A draw with a flaw is left out of the later tests, which take its numbers to be independent."""
     flaws: list[Flaw] = []
     for test in (_coarseness, _runs, _overlap, _correlations):
-        flaws += test(pool, rate) if pool else ()
+        found = list(test(pool, rate)) if pool else []
+        # A draw that repeats itself has few distinct stretches, so others have them too by chance.
+        repeating = {flaw.draws[0] for flaw in found if flaw.is_within_one_stream}
+        flaws += [flaw for flaw in found if flaw.is_within_one_stream or repeating.isdisjoint(flaw.draws)]
         flawed = {draw for flaw in flaws for draw in flaw.draws}
         pool = [each for each in pool if each.draw not in flawed]
     return flaws

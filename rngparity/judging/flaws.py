@@ -49,7 +49,7 @@ def self_repeating(trial: Trial, grad: Grad) -> set[int]:
     """The draws that use numbers twice within themselves, and so mislead a test that counts elements."""
     pool = pool_of(trial, grad)
     flaws = pool.flaws if pool else ()
-    return {flaw.draws[0].index for flaw in flaws if flaw.calls_apart == 0 and len(flaw.draws) == 1}
+    return {flaw.draws[0].index for flaw in flaws if flaw.is_within_one_stream}
 
 
 def power_against_reuse(limits: Sequence[DetectionLimits]) -> str:

@@ -30,7 +30,8 @@ def test_a_mend_that_does_not_work_is_not_advised():
         return lambda x: broken.rewinding.compile(compiled)(x)
 
     report = rngparity.check(noisy, X, executors=[rngparity.Executor("stuck", compile)], properties=["fresh"])
-    assert [finding.mend for finding in report.findings] == [None]
+    # Eager's streams are drawn inside the block that is rewound, and Philox's key before it.
+    assert [finding.mend.endswith('streams="philox")') for finding in report.findings] == [True]
 
 
 def test_no_mend_is_advised_untried():
