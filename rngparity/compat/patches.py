@@ -1,8 +1,10 @@
 """Changing upstream's code or settings for the length of a block, safely across threads."""
 
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import lru_cache, partial, wraps
 from typing import Any, TypeVar
 
@@ -26,7 +28,7 @@ Entering our own ops in the tables of torch, Inductor and Thunder is for good to
 
 _Hooks = list[tuple[int | None, Hook]]  # each with the thread that it serves
 _lock = threading.RLock()
-_changes: dict[Hashable, tuple[AbstractContextManager[Any], Any]] = {}
+_changes: dict[Hashable, tuple[Callable[[], object], Any]] = {}  # how to undo each, and what it gave
 _blocks: list[Hashable] = []  # the key of each open block
 
 
@@ -35,8 +37,8 @@ def shared(key: Hashable, change: Callable[[], AbstractContextManager[T]]) -> It
     """A change to the whole process. The first block with this key enters it, and the last one leaves it."""
     with _lock:
         if key not in _changes:
-            manager = change()
-            _changes[key] = manager, manager.__enter__()
+            manager, run = change(), copy_context().run  # another thread may leave it, in the same context
+            _changes[key] = partial(run, manager.__exit__, None, None, None), run(manager.__enter__)
         _blocks.append(key)
     try:
         yield _changes[key][1]
@@ -44,7 +46,8 @@ def shared(key: Hashable, change: Callable[[], AbstractContextManager[T]]) -> It
         with _lock:
             _blocks.remove(key)
             if key not in _blocks:
-                _changes.pop(key)[0].__exit__(None, None, None)
+                undo, _ = _changes.pop(key)
+                undo()
 
 
 @contextmanager
@@ -95,7 +98,9 @@ def patch_for_good(owner: Any, name: str, hook: Hook) -> None:
 def _dispatching(owner: Any, name: str) -> Iterator[_Hooks]:
     found = getattr(owner, name)
     is_classmethod = isinstance(owner, type) and getattr(found, "__self__", None) is owner
-    dispatch, hooks = _dispatcher(id(owner), name, found.__func__ if is_classmethod else found)
+    if is_classmethod:  # take it unbound, so that a subclass's call keeps its class; one in C has no __func__
+        found = getattr(found, "__func__", None) or inspect.getattr_static(owner, name)
+    dispatch, hooks = _dispatcher(id(owner), name, found)
     with replaced(owner, name, classmethod(dispatch) if is_classmethod else dispatch):
         yield hooks
 

@@ -7,7 +7,7 @@ is made in the layouts that eager would have had.
 
 import json
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -175,7 +175,10 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     targets = {name: arguments[name].copy_(next(new)) for name in call.written}
     schema = call.op._schema
     if any(str(returned.type) != "Tensor" for returned in schema.returns):
-        with disable_proxy_modes_tracing(), _unmoved(call.device):  # fused attention also returns sizes
+        with disable_proxy_modes_tracing(), ExitStack() as stack:  # fused attention also returns sizes
+            if torch._guards.active_fake_mode() is None:
+                generator = default_generator(call.device)
+                stack.callback(generator.set_state, generator.get_state())
             return tree_map_only(Tensor, lambda _: next(new), call.run()), after
     aliases = {min(a.alias_info.before_set): a.name for a in schema.arguments if a.name in targets}  # type: ignore[union-attr]
     results = [
@@ -183,10 +186,3 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
         for returned in schema.returns
     ]
     return results[0] if len(results) == 1 else tuple(results), after
-
-
-def _unmoved(device: torch.device) -> AbstractContextManager[Any]:
-    if torch._guards.active_fake_mode() is not None:
-        return nullcontext()
-    generator = default_generator(device)
-    return setting(generator.get_state, generator.set_state, generator.get_state())

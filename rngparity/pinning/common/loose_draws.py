@@ -8,13 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch as modes
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import (
-    _get_current_dispatch_mode,
-    _pop_mode,
-    _pop_mode_temporarily,
-    _push_mode,
-)
 
 from rngparity.compat.patches import patched, replaced
 from rngparity.pinning.common import keys
@@ -43,11 +38,11 @@ class _LooseDraws(PhiloxDraws):
 
     # The usual way in also saves and restores flags of the whole process, which threads would mix up.
     def __enter__(self) -> "_LooseDraws":
-        _push_mode(self)
+        modes._push_mode(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _pop_mode()
+        modes._pop_mode()
 
     def _take(self) -> tuple[Tensor, int]:
         position = self.count.take(1)
@@ -98,13 +93,13 @@ def paused() -> Iterator[None]:
     if mode is None or mode.paused:
         yield
         return
-    is_innermost = _get_current_dispatch_mode() is mode
-    with replaced(mode, "paused", True), _pop_mode_temporarily() if is_innermost else nullcontext():
+    is_innermost = modes._get_current_dispatch_mode() is mode
+    with replaced(mode, "paused", True), modes._pop_mode_temporarily() if is_innermost else nullcontext():
         yield
 
 
 def _recomputable(function: Callable[..., Any], runs_forward: bool) -> Callable[..., Any]:
-    """Backward runs after the pinned call has returned, so a recomputation must find its own way back."""
+    """The function, made to draw from the same place when backward recomputes it after the pinned call."""
     mode = _local.mode
     if mode is None or mode.paused:
         return function

@@ -15,6 +15,7 @@ from thunder.core import devices, dtypes, prims
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.core.portable import uniform_like
@@ -87,15 +88,25 @@ def _run(symbol: Symbol, values: dict[str, Any]) -> None:
         _run(part, values)
 
 
-def eager_layouts(
-    symbols: Sequence[Symbol], inputs: Mapping[str, tuple[Any, ...]], wanted: Sequence[Symbol]
-) -> list[Layouts]:
-    """How eager would lay out the arguments of the `wanted` symbols, given each input's form."""
-    with FakeTensorMode(), torch.no_grad():
-        values = {
-            name: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for name, (shape, strides, dtype, device) in inputs.items()
-        }
-        for symbol in symbols:
-            _run(symbol, values)
-        return [layouts_of(*fakes((symbol.args, symbol.kwargs), values)) for symbol in wanted]
+class LayoutTable:
+    """The layouts that eager gives a trace's draws, for each set of strides that its inputs have had."""
+
+    def __init__(self, symbols: Sequence[Symbol], inputs: Sequence[str], draws: Sequence[Symbol]) -> None:
+        self._symbols, self._inputs, self._draws = symbols, inputs, draws
+        self._choices: dict[Any, int] = {}
+        self.layouts: list[list[Layouts]] = [[] for _ in draws]
+
+    def choose(self, tensors: Sequence[Tensor]) -> int:
+        strides = tuple(tensor.stride() for tensor in tensors)
+        if strides not in self._choices:
+            forms: Any = [(t.shape, t.stride(), {"dtype": t.dtype, "device": t.device}) for t in tensors]
+            with _disable_current_modes(), FakeTensorMode(), torch.no_grad():
+                inputs = [torch.empty_strided(shape, steps, **kind) for shape, steps, kind in forms]
+                values = dict(zip(self._inputs, inputs, strict=True))
+                for symbol in self._symbols:
+                    _run(symbol, values)
+                found = [layouts_of(*fakes((draw.args, draw.kwargs), values)) for draw in self._draws]
+            for known, layouts in zip(self.layouts, found, strict=True):
+                known.append(layouts)
+            self._choices[strides] = len(self._choices)
+        return self._choices[strides]

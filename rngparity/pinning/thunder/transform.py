@@ -1,7 +1,7 @@
 """The transform that pins a `thunder.jit` function, and refuses the draws that its trace does not hold."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,17 +17,16 @@ from thunder.core.trace import TraceProvenance, from_trace, tracectx
 from thunder.core.transform_common import Transform
 from thunder.extend import TemporaryExecutor
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from rngparity.compat.patches import patch_for_good
 from rngparity.core.draws import Line
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.refusals import refusal, without_draws
-from rngparity.pinning.common.sites import NAMED, Layouts, PinnedSite, register
+from rngparity.pinning.common.sites import NAMED, PinnedSite, register
 from rngparity.pinning.thunder.ops import operator, proxy_like
 from rngparity.pinning.thunder.rewriting import Pinner, kernels_of
-from rngparity.pinning.thunder.strides import eager_layouts, to_torch, torch_functions
+from rngparity.pinning.thunder.strides import LayoutTable, to_torch, torch_functions
 from rngparity.tracing.calls import is_standard_library
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.kernels import default_generator, tensors_in
@@ -81,26 +80,6 @@ def _watch_opaque_calls(trace: Any) -> None:
         is_opaque = isinstance(executor, TemporaryExecutor) or getattr(executor, "name", "") == "custom_op"
         if is_opaque and (functions := symbol._call_ctx):
             symbol._call_ctx = {name: partial(_watched, run, symbol) for name, run in functions.items()}
-
-
-class _LayoutTable:
-    """The layouts that eager gives a trace's draws, for each set of strides that its inputs have had."""
-
-    def __init__(self, symbols: Sequence[Symbol], inputs: Sequence[str], draws: Sequence[Symbol]) -> None:
-        self._symbols, self._inputs, self._draws = symbols, inputs, draws
-        self._choices: dict[Any, int] = {}
-        self.layouts: list[list[Layouts]] = [[] for _ in draws]
-
-    def choose(self, tensors: Sequence[Tensor]) -> int:
-        strides = tuple(tensor.stride() for tensor in tensors)
-        if strides not in self._choices:
-            forms = [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-            with _disable_current_modes():
-                found = eager_layouts(self._symbols, dict(zip(self._inputs, forms, strict=True)), self._draws)
-            for known, layouts in zip(self.layouts, found, strict=True):
-                known.append(layouts)
-            self._choices[strides] = len(self._choices)
-        return self._choices[strides]
 
 
 def _generator_state(device: str) -> Tensor:
@@ -166,7 +145,7 @@ class PinTransform(Transform):  # type: ignore[misc]
                 choice, states = None, {None: _take_key(draws)}
             else:
                 inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
-                table = _LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
+                table = LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
                 for position, known in zip(sites, table.layouts, strict=True):
                     sites[position] = replace(sites[position], layouts=known)  # type: ignore[arg-type]
                 choice = _choose(register("layouts", table), *inputs)
