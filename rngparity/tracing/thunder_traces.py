@@ -1,7 +1,4 @@
-"""Finding and exposing draws in Thunder's first trace, which still holds them all, in program order.
-
-It imports Thunder, so import it only where Thunder is in use.
-"""
+"""Finding and exposing draws in Thunder's first trace, which holds them all in order. It imports Thunder."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
