@@ -8,11 +8,14 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import FrameType, ModuleType
 from typing import Any, Literal
+
+from rngparity.compat.patches import replaced
 
 
 class AfterImport:
@@ -32,11 +35,8 @@ class AfterImport:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
-        self._searching = True
-        try:
+        with replaced(self, "_searching", True):
             spec = find_spec(name)
-        finally:
-            self._searching = False
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
@@ -73,16 +73,13 @@ class Spy:
 
     def __init__(self) -> None:
         self.on_call: OnCall = lambda *_: None
-        self._originals: list[tuple[ModuleType, Any]] = []
-        self._hooks = [AfterImport(name, self._patch) for name in _COMPILERS]
+        self._undo = ExitStack()
+        for name in _COMPILERS:
+            self._undo.callback(AfterImport(name, self._patch).cancel)
 
     def remove(self) -> None:
         self.on_call = lambda *_: None
-        for hook in self._hooks:
-            hook.cancel()
-        while self._originals:
-            module, original = self._originals.pop()
-            setattr(module, _COMPILERS[module.__name__], original)
+        self._undo.close()
 
     def _patch(self, module: ModuleType) -> None:
         compiler = module.__name__
@@ -102,8 +99,7 @@ class Spy:
                 return compiled
             return self._watched(compiled, WatchedFunction(compiler, fn, given))
 
-        self._originals.append((module, original))
-        setattr(module, _COMPILERS[compiler], compile)
+        self._undo.enter_context(replaced(module, _COMPILERS[compiler], compile))
 
     def _watched(self, compiled: Any, what: WatchedFunction) -> Any:
         import torch

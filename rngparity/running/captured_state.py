@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
 from rngparity.core.trees import walk
 from rngparity.generators import is_generator, set_state, state_of
@@ -59,13 +60,10 @@ class CapturedState:
         """Save `thing` if it is state, and new."""
         if self._saving:
             return
-        self._saving = True
-        try:
-            # The saving is no part of the program, and may happen in the middle of it.
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._save(thing)
-        finally:
-            self._saving = False
+        # The saving is no part of the program, and may happen in the middle of it.
+        no_function_modes, no_dispatch_modes = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
+        with replaced(self, "_saving", True), no_function_modes(), no_dispatch_modes():
+            self._save(thing)
 
     def notice_references(self, fn: Any, inputs: Any) -> None:
         """Save what can be found without running anything. NumPy's generators are found no other way."""
@@ -84,7 +82,7 @@ class CapturedState:
 
     @property
     def modules(self) -> list[torch.nn.Module]:
-        """Each before its submodules, unless one of those was met first."""
+        """The modules, each before its submodules, unless one of those was met first."""
         return [owner for owner in self._owners.values() if isinstance(owner, torch.nn.Module)]
 
     def name(self, saved: SavedTensor) -> str:
@@ -152,11 +150,8 @@ class CapturedState:
             for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
                 taken = name in self._names.values()
                 self._names.setdefault(id(tensor), f"{name} ({len(self._names)})" if taken else name)
-            held: list[Any] = [
-                *owner.parameters(recurse=False),
-                *owner.buffers(recurse=False),
-                *owner.children(),
-            ]
+            held: list[Any] = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
+            held += owner.children()
         else:
             held = tensors_in([owner.param_groups, list(owner.state.values())])
         for thing in (*held, *vars(owner).values()):
@@ -172,11 +167,9 @@ class CapturedState:
 def _attributes(thing: Any) -> list[Any]:
     if isinstance(thing, dict):
         return list(thing.values())
-    return (
-        []
-        if inspect.ismodule(thing) or inspect.isclass(thing)
-        else list(getattr(thing, "__dict__", {}).values())
-    )
+    if inspect.ismodule(thing) or inspect.isclass(thing):
+        return []
+    return list(getattr(thing, "__dict__", {}).values())
 
 
 def _items(container: Any) -> list[Any]:

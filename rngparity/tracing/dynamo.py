@@ -1,14 +1,15 @@
-"""Seeing the graphs that Dynamo compiles and runs, for any backend. Uses private Dynamo names."""
+"""Seeing the graphs that Dynamo compiles and runs, for any backend."""
 
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 from torch import fx
 from torch._dynamo.output_graph import OutputGraph
 
+from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import own_code
 from rngparity.core.draws import Exposure, ObservedDraw
 from rngparity.tracing.fx_graphs import expose, is_call
@@ -37,27 +38,30 @@ class Observation:
     depth: int = 0
 
 
-_observations: list[Observation] = []  # graphs outlive the call that compiled them
+class _Thread(threading.local):
+    observation: Observation | None = None  # a graph outlives the observation in which it was compiled
+
+
+_thread = _Thread()
 
 
 @contextmanager
 def observing(exposure: Exposure | None) -> Iterator[Observation]:
-    """Note each graph that runs in the block, and expose the draws of each that is compiled there."""
+    """Note each graph that this thread runs in the block, and expose the draws of each that it compiles."""
     observation = Observation()
-    compile_graph = OutputGraph.call_user_compiler
 
-    def compile_observed(output: OutputGraph, module: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+    def compile_observed(compile_graph: Any, output: OutputGraph, module: fx.GraphModule, inputs: Any) -> Any:
         if observation.depth:
             return compile_graph(output, module, inputs)
         ops = sum(map(is_call, module.graph.nodes))
         with own_code():
             exposed = expose(module, exposure)
-        with _inside(observation):
+        with replaced(observation, "depth", 1):
             graph = Graph(ops, compile_graph(output, module, inputs))
 
         def run(*args: Any) -> Any:
-            current = _observations[-1] if _observations else Observation()
-            with _inside(current):
+            current = _thread.observation or Observation()
+            with replaced(current, "depth", current.depth + 1):
                 results = graph.compiled(*args)
             own = len(results) - exposed.added if exposed.added else None
             extras = results[own:] if exposed.added else ()
@@ -70,18 +74,6 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
 
         return run
 
-    _observations.append(observation)
-    try:
-        with patch.object(OutputGraph, "call_user_compiler", compile_observed):
-            yield observation
-    finally:
-        _observations.pop()
-
-
-@contextmanager
-def _inside(observation: Observation) -> Iterator[None]:
-    observation.depth += 1
-    try:
-        yield
-    finally:
-        observation.depth -= 1
+    compiles = patched(OutputGraph, "call_user_compiler", compile_observed)
+    with compiles, replaced(_thread, "observation", observation):
+        yield observation

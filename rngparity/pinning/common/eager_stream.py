@@ -1,35 +1,76 @@
 """Eager's own kernels as a pure op, `rngparity::eager_draw`: a generator's state goes in, and comes out.
 
 Each draw needs the state that the one before it left, so no compiler can drop, merge or reorder them,
-and one that is recomputed gets its numbers again. Uses private torch names: op schemas.
+and one that is recomputed gets its numbers again. They depend on how tensors lie in memory, so each draw
+is made in the layouts that eager would have had.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from rngparity.pinning.common.layouts import Layout, empty_in, laid_out, layout_of
+from rngparity.compat.patches import setting
 from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
 
 
-@contextmanager
-def drawing_from(state: Tensor, device: torch.device) -> Iterator[torch.Generator]:
-    """Many kernels take no generator, so the default one is lent the state."""
-    generator = default_generator(device)
-    own = generator.get_state()
-    generator.set_state(state.clone() if state.storage_offset() else state)  # it ignores the offset
-    try:
-        yield generator
-    finally:
-        generator.set_state(own)
+class Layout(NamedTuple):
+    """How a tensor lies in memory, whatever its sizes.
+
+    Attributes:
+        order: The dimensions, outermost first.
+        dense: It has neither gaps nor overlaps.
+    """
+
+    order: Sequence[int]
+    dense: bool = True
+
+
+def _hint(size: Any) -> int:
+    """The present value of a symbolic size, with no guard on it. An unknown one stands for any above 1."""
+    if isinstance(size, int):
+        return size
+    expression = size.node.expr
+    known = size.node.hint
+    return int(known if known is not None else expression.subs(dict.fromkeys(expression.free_symbols, 2)))
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return _layout(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())))
+
+
+@lru_cache(1024)
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    if 0 in shape:
+        return Layout(tuple(range(len(shape))))
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        packed = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
+    dense = all(size == 1 or own == tight for size, own, tight in zip(shape, strides, packed, strict=True))
+    # A dimension of size one stays in its place, so that equal layouts compare equal.
+    long = iter(sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -packed[dim]))
+    return Layout(tuple(next(long) if size > 1 else dim for dim, size in enumerate(shape)), dense)
+
+
+def empty_in(layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    strides, step = [0] * len(shape), 1 if layout.dense else 2
+    for dim in reversed(layout.order):
+        strides[dim], step = step, step * shape[dim]
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
+    """The tensor itself if it has this layout, or else a copy that has."""
+    if layout_of(tensor) == layout:
+        return tensor
+    return empty_in(layout, tensor.shape, tensor.dtype, tensor.device).copy_(tensor)
 
 
 def _described(call: KernelCall) -> tuple[str, list[Tensor], list[Any]]:
@@ -85,17 +126,13 @@ def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int
     return KernelCall(attrgetter(op)(torch.ops), build(args), {k: build(v) for k, v in kwargs.items()})
 
 
-def _written(call: KernelCall) -> list[str]:
-    return [a.name for a in call.op._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
     """Run the kernel, and give the arguments that it writes and then its new tensors."""
     if call.name == "native_dropout":
         if call.device.type != "cpu":
             return [call.run()[1]]
         return [torch.empty_like(call.args[0], dtype=torch.bool).bernoulli_(call.keep_probability)]
-    written = _written(call)
+    written = call.written
     if written:
         arguments = call.arguments
         for name in written:
@@ -111,7 +148,9 @@ def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
 
 def _run(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     call = _rebuilt(description, tensors, integers)
-    with drawing_from(state, call.device) as generator:
+    generator = default_generator(call.device)  # many kernels take no other
+    state = state.clone() if state.storage_offset() else state  # `set_state` ignores the offset
+    with setting(generator.get_state, generator.set_state, state):
         return [*_products(call, tensors), generator.get_state()]
 
 
@@ -133,10 +172,13 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     if call.name == "native_dropout":
         return products[0], after
     arguments, new = call.arguments, iter(products)
-    targets = {name: arguments[name].copy_(next(new)) for name in _written(call)}
+    targets = {name: arguments[name].copy_(next(new)) for name in call.written}
     schema = call.op._schema
     if any(str(returned.type) != "Tensor" for returned in schema.returns):
-        with disable_proxy_modes_tracing(), _unmoved(call.device):  # fused attention also returns sizes
+        with disable_proxy_modes_tracing(), ExitStack() as stack:  # fused attention also returns sizes
+            if torch._guards.active_fake_mode() is None:
+                generator = default_generator(call.device)
+                stack.callback(generator.set_state, generator.get_state())
             return tree_map_only(Tensor, lambda _: next(new), call.run()), after
     aliases = {min(a.alias_info.before_set): a.name for a in schema.arguments if a.name in targets}  # type: ignore[union-attr]
     results = [
@@ -144,12 +186,3 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
         for returned in schema.returns
     ]
     return results[0] if len(results) == 1 else tuple(results), after
-
-
-@contextmanager
-def _unmoved(device: torch.device) -> Iterator[None]:
-    if torch._guards.active_fake_mode() is not None:
-        yield
-        return
-    with drawing_from(default_generator(device).get_state(), device):
-        yield

@@ -1,0 +1,120 @@
+"""Changing upstream's code or settings for the length of a block, safely across threads."""
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
+from functools import lru_cache, partial, wraps
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Hook = Callable[..., Any]
+"""Runs in the place of a function. It is given that function, and then the arguments of the call."""
+
+PERMANENT = {
+    "general_jit_lookaside": "Thunder calls no method of `pin_transform` before it traces",
+    "fusion_pass": "Thunder fuses when it likes, and `pin_backend` and `pin_transform` see no calls",
+    "create_fd": "nvFuser builds a fusion on its first run, which for backward follows the pinned call",
+    "inline_asm_elementwise": "it is the C++ of our own op, and Inductor compiles backward after the call",
+    "profile_guard_manager": "it is made only in the fuzzer's own workers, which it spares needless work",
+    "_get_dynamo_config_for_logging": "likewise",
+    "_scrubbed_inductor_config_for_logging": "likewise",
+}
+"""The patches that must stay once they are made, and why. Those of pinning leave unpinned code alone.
+
+Entering our own ops in the tables of torch, Inductor and Thunder is for good too, but patches nothing.
+"""
+
+_Hooks = list[tuple[int | None, Hook]]  # each with the thread that it serves
+_lock = threading.RLock()
+_changes: dict[Hashable, tuple[Callable[[], object], Any]] = {}  # how to undo each, and what it gave
+_blocks: list[Hashable] = []  # the key of each open block
+
+
+@contextmanager
+def shared(key: Hashable, change: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+    """A change to the whole process. The first block with this key enters it, and the last one leaves it."""
+    with _lock:
+        if key not in _changes:
+            manager, run = change(), copy_context().run  # another thread may leave it, in the same context
+            _changes[key] = partial(run, manager.__exit__, None, None, None), run(manager.__enter__)
+        _blocks.append(key)
+    try:
+        yield _changes[key][1]
+    finally:
+        with _lock:
+            _blocks.remove(key)
+            if key not in _blocks:
+                undo, _ = _changes.pop(key)
+                undo()
+
+
+@contextmanager
+def setting(read: Callable[[], T], write: Callable[[T], object], value: T) -> Iterator[None]:
+    """Another value for a setting. Where threads can overlap, use it under `shared` or a lock."""
+    original = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(original)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """A `setting` that is an attribute."""
+    was_own, original = name in vars(owner), vars(owner).get(name, getattr(owner, name))
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if name in vars(owner) and not was_own:  # it hides an inherited attribute
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+@contextmanager
+def patched(owner: Any, name: str, hook: Hook, *, all_threads: bool = False) -> Iterator[None]:
+    """Send this thread's calls of a function or method to `hook`. The innermost block's hook runs first."""
+    entry = (None if all_threads else threading.get_ident(), hook)
+    with shared((id(owner), name), partial(_dispatching, owner, name)) as hooks:
+        hooks.append(entry)
+        try:
+            yield
+        finally:
+            hooks.remove(entry)
+
+
+def patch_for_good(owner: Any, name: str, hook: Hook) -> None:
+    """Send every thread's calls to `hook` from now on."""
+    assert name in PERMANENT, f"say in PERMANENT why the patch of {name} cannot end"
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **kwargs: hook(original, *args, **kwargs)))
+
+
+@contextmanager
+def _dispatching(owner: Any, name: str) -> Iterator[_Hooks]:
+    found = getattr(owner, name)
+    is_classmethod = isinstance(owner, type) and getattr(found, "__self__", None) is owner
+    if is_classmethod:  # take it unbound, so that a subclass's call keeps its class; one in C has no __func__
+        found = getattr(found, "__func__", None) or inspect.getattr_static(owner, name)
+    dispatch, hooks = _dispatcher(id(owner), name, found)
+    with replaced(owner, name, classmethod(dispatch) if is_classmethod else dispatch):
+        yield hooks
+
+
+@lru_cache(256)  # pinned calls patch and restore, each time
+def _dispatcher(owner: int, name: str, original: Callable[..., Any]) -> tuple[Callable[..., Any], _Hooks]:
+    hooks: _Hooks = []
+
+    @wraps(original)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        own = [hook for thread, hook in hooks.copy() if thread in (None, threading.get_ident())]
+        inner = original
+        for hook in own[:-1]:
+            inner = partial(hook, inner)
+        return own[-1](inner, *args, **kwargs) if own else original(*args, **kwargs)
+
+    return dispatch, hooks
