@@ -13,7 +13,7 @@ from rngparity.backends.stream_models import EAGER, StreamModel, Style, as_eager
 from rngparity.tracing.kernels import state_bytes
 from rngparity.tracing.recording import Recording
 
-EARLY_GUESSES, MAX_GUESSES = 40, 1500
+EARLY_GUESSES = 40
 FITS = -math.inf
 """The distance of a schedule that gives what was observed."""
 
@@ -92,7 +92,7 @@ def nearest_schedule(
     live: frozenset[int],
     styles: Sequence[Style],
     distance: Callable[[Schedule], float],
-    budget: int = MAX_GUESSES,
+    budget: int,
 ) -> Schedule:
     """The first schedule that `FITS`, or else the nearest of those tried. Moves the generators.
 

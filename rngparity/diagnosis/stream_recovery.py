@@ -18,7 +18,6 @@ from rngparity.core.draws import Exposure
 from rngparity.diagnosis.schedules import (
     EARLY_GUESSES,
     FITS,
-    MAX_GUESSES,
     Schedule,
     decode,
     guesses,
@@ -33,7 +32,7 @@ from rngparity.tracing.recording import Recording
 from rngparity.tracing.replay import StreamSource, align, source_from
 
 CONFIRMING_SEEDS = 6
-MAX_REPLAYED_OPS = 20_000
+MAX_GUESSES, MAX_REPLAYED_OPS = 1500, 20_000
 UNESTABLISHED = "the streams that the draws got could not be established"
 
 

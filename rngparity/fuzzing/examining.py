@@ -218,7 +218,10 @@ class _Examiner:
             reference_for(replace(program).fn, inputs, self.seed, first_mode_only=True)
         )
         reference.modes, reference.subject.all_inputs_grad = modes, False
-        return Trial(reference, executor, every_cause=True, on_compile=lambda _: self.on_step(program))
+        # Shrinking shows where a miscompile begins.
+        return Trial(
+            reference, executor, every_cause=True, localizes=False, on_compile=lambda _: self.on_step(program)
+        )
 
     def _findings(self, trial: Trial, program: Program, screened: Screened) -> tuple[list[Finding], bool]:
         """What the suspected properties find, and whether each of them reached a verdict."""

@@ -59,8 +59,11 @@ class StreamDecoder:
 
     def nearest(self) -> Schedule:
         live = frozenset(map(self._program.draws.index, self._program.live_draws))
+        budget = 150 + 15 * len(self._program.draws) ** 2  # the swaps grow as the square
         with self._trial.reference.subject.starting(self._run.start):
-            return nearest_schedule(self._recording, live, self._trial.executor.streams, self._distance)
+            return nearest_schedule(
+                self._recording, live, self._trial.executor.streams, self._distance, budget
+            )
 
     def streams(self, schedule: Schedule) -> Streams:
         """The streams of the live draws."""

@@ -132,7 +132,7 @@ def _details(trial: Trial, spec: CallSpec, alike: Sequence[Mismatch]) -> Iterato
     if spec.variation:
         circumstances.append(f"on variation {spec.variation} of the inputs")
     yield f"seen {', '.join(circumstances)}"
-    if names := [each.name for each in alike if each.is_numeric]:
+    if trial.localizes and (names := [each.name for each in alike if each.is_numeric]):
         forward = not _gradient_names(trial, spec).issuperset(names)
         where = replace(spec, backward=not forward)
         yield from trial.memo((locate, forward), lambda: locate(trial, where))

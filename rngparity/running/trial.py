@@ -99,6 +99,7 @@ class Trial:
         modes: The grad modes in which both eager and the executor can run the program.
         baseline: The program as written, with which other variants are compared.
         every_cause: A difference gets a finding for each of its causes, and not only for the first.
+        localizes: A miscompile is traced to the op where it begins, which takes further compiles.
         uncompiled: The variants that have run as plain eager code since this was last cleared.
         compiles: Every variant compiled so far, those of the probes that share this trial's budget too.
     """
@@ -110,9 +111,11 @@ class Trial:
         *,
         require_eager: bool = False,
         every_cause: bool = False,
+        localizes: bool = True,
         on_compile: Callable[[Variant], None] = lambda _: None,
     ) -> None:
-        self.reference, self.executor, self.every_cause = reference, executor, every_cause
+        self.reference, self.executor = reference, executor
+        self.every_cause, self.localizes = every_cause, localizes
         self.held_to_eager = require_eager or executor.matches_eager
         self.modes = [grad for grad in reference.modes if executor.has_autograd or grad is reference.base]
         self.baseline = Variant(reference.base)

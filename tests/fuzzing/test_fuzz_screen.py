@@ -187,7 +187,7 @@ def test_a_search_that_finds_no_fit_ends():
     program = Program(PROGRAM.inputs, PROGRAM.steps[:2], [1, 2])
     with reference_for(program.fn, [(program.args, {})], SEED, first_mode_only=True) as reference:
         recording, live = reference.recording(Grad.OFF), frozenset({0, 1})
-        found = nearest_schedule(recording, live, TORCH_STREAMS, lambda schedule: len(schedule.slots))
+        found = nearest_schedule(recording, live, TORCH_STREAMS, lambda schedule: len(schedule.slots), 10**6)
     assert found.merged == ((1, 0),)
 
 
