@@ -221,9 +221,10 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
             least = far
             return FITS if guess.holds(quick=True) else far
 
-        # After a faithful exposure the streams are known, and the fault lies in the arithmetic.
-        if budget // 5 <= EARLY_GUESSES or (exposed is not None and exposed.is_faithful(seed)):
-            return None
+        if budget // 5 <= EARLY_GUESSES or math.factorial(len(live)) * len(styles) <= budget:
+            return None  # it could afford nothing new, or every order has been tried
+        if exposed is not None and exposed.is_faithful(seed):
+            return None  # the streams are known, and the fault lies in the arithmetic
         with subject.starting(seed):
             nearest = replace(eagers, schedule=nearest_schedule(recording, live, styles, miss, budget // 5))
         return nearest if nearest.holds(quick=True) else None
