@@ -18,7 +18,6 @@ from rngparity.core.draws import Exposure
 from rngparity.diagnosis.schedules import (
     EARLY_GUESSES,
     FITS,
-    MAX_GUESSES,
     Schedule,
     decode,
     guesses,
@@ -33,7 +32,7 @@ from rngparity.tracing.recording import Recording
 from rngparity.tracing.replay import OnReplayedDraw, StreamSource, align, source_from
 
 CONFIRMING_SEEDS = 6
-MAX_REPLAYED_OPS = 20_000
+MAX_GUESSES, MAX_REPLAYED_OPS = 1500, 20_000
 UNESTABLISHED = "the streams that the draws got could not be established"
 
 
@@ -228,9 +227,10 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
             least = far
             return FITS if guess.holds(quick=True) else far
 
-        # After a faithful exposure the streams are known, and the fault lies in the arithmetic.
-        if budget // 5 <= EARLY_GUESSES or (exposed is not None and exposed.is_faithful(seed)):
-            return None
+        if budget // 5 <= EARLY_GUESSES or math.factorial(len(live)) * len(styles) <= budget:
+            return None  # it could afford nothing new, or every order has been tried
+        if exposed is not None and exposed.is_faithful(seed):
+            return None  # the streams are known, and the fault lies in the arithmetic
         with subject.starting(seed):
             nearest = replace(eagers, schedule=nearest_schedule(recording, live, styles, miss, budget // 5))
         return nearest if nearest.holds(quick=True) else None
