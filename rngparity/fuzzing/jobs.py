@@ -4,12 +4,13 @@ import gc
 import linecache
 import runpy
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -17,13 +18,11 @@ import torch._dynamo.guards
 import torch._dynamo.utils
 import torch._inductor.config
 
-from rngparity.checking import check
-from rngparity.fuzzing import crashes
-from rngparity.fuzzing.screening import Screening, screen
+from rngparity.fuzzing.examining import Examination, examine
+from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
 from rngparity.programs import Program, Step
 from rngparity.programs.inputs import Input
-from rngparity.report.results import Outcome
 
 Emit = Callable[..., None]
 
@@ -33,35 +32,30 @@ _jobs_done = 0
 
 
 @dataclass(frozen=True)
-class Screen:
+class Examine:
+    """The arguments of `examine`."""
+
     target: Target
     variants: Sequence[Program]
     enough: int
     seed: int
     until_recut: bool = False
+    in_full: bool = False
 
-    def run(self, emit: Emit) -> Screening:
-        def on_compile(variant: Program) -> None:
-            emit("ready")  # each variant has the whole timeout
-            emit("compiling", variant)
+    def run(self, emit: Emit) -> Examination:
+        def on_step(variant: Program) -> None:
+            emit("ready")  # each step has the whole timeout
+            emit("working on", variant)
 
         arguments = self.target, self.variants, self.enough, self.seed
-        return screen(*arguments, until_recut=self.until_recut, on_compile=on_compile)
+        return examine(*arguments, until_recut=self.until_recut, in_full=self.in_full, on_step=on_step)
 
 
-@dataclass(frozen=True)
-class CheckValues:
-    """The `values` property in full, which is many times slower than the screen."""
+class ScriptFailure(NamedTuple):
+    """What a script raised. `is_own_check` says that one of its own assertions failed."""
 
-    target: Target
-    program: Program
-    seed: int
-
-    def run(self, emit: Emit) -> Outcome:
-        emit("ready")
-        program, executor = self.program, self.target.executor
-        report = check(program.fn, program.args, executors=[executor], properties=["values"], seed=self.seed)
-        return report.executors[executor.name].outcomes["values"]
+    message: str
+    is_own_check: bool
 
 
 @dataclass(frozen=True)
@@ -69,8 +63,7 @@ class RunScript:
     target: Target
     source: str
 
-    def run(self, emit: Emit) -> str | None:
-        """What it raised, if anything."""
+    def run(self, emit: Emit) -> ScriptFailure | None:
         emit("ready")
         with tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "script.py")
@@ -78,17 +71,19 @@ class RunScript:
             try:
                 runpy.run_path(str(path))
             except (Exception, SystemExit) as error:
-                return crashes.message_of(error)
+                last = traceback.extract_tb(error.__traceback__)[-1]
+                is_own = last.filename == str(path) or last.name in ("assert_close", "assert_parity")
+                return ScriptFailure(message_of(error), is_own and isinstance(error, AssertionError))
         return None
 
 
-Job = Screen | CheckValues | RunScript
+FuzzJob = Examine | RunScript
 
 
-def serve(job: Job, emit: Emit) -> tuple[Any, int]:
+def serve(job: FuzzJob, emit: Emit) -> tuple[Any, int]:
     """The job's result, and the memory that the worker holds, in bytes."""
     global _jobs_done
-    _warm_up(job.target.base, job.target.mode)
+    _warm_up(job.target)
     result = job.run(emit)
     _jobs_done += 1
     if _jobs_done % _JOBS_BETWEEN_RESETS == 0:
@@ -99,11 +94,11 @@ def serve(job: Job, emit: Emit) -> tuple[Any, int]:
 
 
 @cache
-def _warm_up(base: str, mode: str | None) -> None:
-    """A compiler's first use imports and builds much. That is outside every timeout and every timing."""
+def _warm_up(target: Target) -> None:
+    """Use a compiler once outside every timeout and timing, since its first use imports and builds much."""
     _configure()
-    if ":" not in base:  # a user's executor might hang even on this
-        screen(Target(base, mode), [_WARM_UP], 1, 0)
+    if not target.parts.is_users:  # a user's executor might hang even on this
+        examine(target, [_WARM_UP], 1, 0)
     gc.collect()
     gc.freeze()  # or each full collection would walk through all that was imported
 

@@ -70,9 +70,15 @@ def _report(
     draws = hypothesis.recording(hypothesis.trial.reference.seed).draws
     headline = f"two draws are not independent ({hypothesis.variant})"
     first = ReceivedStream.numbered(str(hypothesis.variant), a)
-    second = first if cause is Cause.MERGED else ReceivedStream.numbered(first.side, b, f", related to {a}")
+    second = (
+        first
+        if cause is Cause.MERGED
+        else ReceivedStream.numbered(str(hypothesis.variant), b, f", related to {a}")
+    )
     fates = ((first,), (second,))
-    result.fails(headline, Explanation(cause, (draws[a], draws[b]), fates), [f"draws {a} and {b} {what}"])
+    explanation = Explanation(cause, (draws[a], draws[b]), fates)
+    key = explanation if hypothesis.trial.every_cause else None
+    result.fails(headline, explanation, [f"draws {a} and {b} {what}"], key=key)
 
 
 PROPERTY = Property("independence", check, Topic.STREAMS, needs=(needs_draws, needs_two_draws))

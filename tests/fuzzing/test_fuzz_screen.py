@@ -1,22 +1,29 @@
-"""The screen names each planted fault, and the script for it fails only while the fault is there."""
+"""The fuzzer names each planted fault, and the script for it fails only while the fault is there."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
+import rngparity
 from rngparity.backends.registry import BUILT_IN
+from rngparity.backends.stream_models import INDUCTOR_STREAMS, TORCH_STREAMS
+from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Segment, is_recut
-from rngparity.fuzzing import crashes
-from rngparity.fuzzing.cases import Kind
-from rngparity.fuzzing.decoding import decode, numbers_of
+from rngparity.diagnosis.schedules import Schedule, nearest_schedule
+from rngparity.fuzzing.examining import examine
 from rngparity.fuzzing.generating import ProgramSource, mixed_sizes
 from rngparity.fuzzing.jobs import RunScript
-from rngparity.fuzzing.reference import Reference
-from rngparity.fuzzing.screening import screen
-from rngparity.fuzzing.scripts import RECIPES, scripts, with_heading
-from rngparity.fuzzing.sources import PhiloxOffset
+from rngparity.fuzzing.screening import StreamDecoder
+from rngparity.fuzzing.scripts import scripts, with_heading
+from rngparity.fuzzing.symptoms import FaultKey, signature
 from rngparity.fuzzing.targets import parse
 from rngparity.programs import Input, Program, Step
 from rngparity.programs.evaluation import evaluate
+from rngparity.properties import PROPERTIES
+from rngparity.running.reference import reference_for
+from rngparity.running.trial import Trial
+from rngparity.running.variants import Grad
 from rngparity.strategies import programs
 
 SEED = 7
@@ -47,34 +54,35 @@ def planted(name):
 
 
 def raised_by(target, script):
-    return RunScript(target, script).run(lambda *_: None)
+    failure = RunScript(target, script).run(lambda *_: None)
+    return failure and failure.message
 
 
 @pytest.mark.parametrize(
     ("name", "variants", "kinds"),
     [
-        ("dropping", [PROGRAM, FEWER], [Kind("outputs", "dropped")]),
-        ("dropping_unlike_eager", [FEWER], [Kind("eager", "dropped")]),
-        ("merging", [PROGRAM], [Kind("independence", "merged", "uniform")]),
-        ("reordering", [PROGRAM, TRAINED], [Kind("requires_grad", "reordered")]),
-        ("row_major", [PROGRAM], [Kind("eager", "layout", "uniform")] * 2),
-        ("own_masks", [PROGRAM], [Kind("eager", "algorithm", "dropout")]),
-        ("redrawing", [TRAINED], [Kind("backward", "redrawn")]),
-        ("miscompiling", [PROGRAM], [Kind("values", "miscompiled", "outputs")]),
-        ("wrong_gradient", [TRAINED], [Kind("values", "miscompiled", "gradients")]),
-        ("widening", [PROGRAM], [Kind("values", "miscompiled", "types")]),
-        ("frozen", [PROGRAM], [Kind("fresh", "frozen")]),
-        ("unseeded", [PROGRAM.returning([1])], [Kind("replay", "unknown")]),
+        ("dropping", [PROGRAM, FEWER], [FaultKey("outputs", "dropped")]),
+        ("dropping_unlike_eager", [FEWER], [FaultKey("eager", "dropped")]),
+        ("merging", [PROGRAM], [FaultKey("independence", "merged", "uniform")]),
+        ("reordering", [PROGRAM, TRAINED], [FaultKey("requires_grad", "reordered")]),
+        ("row_major", [PROGRAM], [FaultKey("eager", "layout", "uniform")] * 2),
+        ("own_masks", [PROGRAM], [FaultKey("eager", "algorithm", "dropout")]),
+        ("redrawing", [TRAINED], [FaultKey("backward", "redrawn")]),
+        ("miscompiling", [PROGRAM], [FaultKey("values", "miscompiled", "outputs")]),
+        ("wrong_gradient", [TRAINED], [FaultKey("values", "miscompiled", "gradients")]),
+        ("widening", [PROGRAM], [FaultKey("values", "miscompiled", "types")]),
+        ("frozen", [PROGRAM], [FaultKey("fresh", "frozen")]),
+        ("unseeded", [PROGRAM.returning([1])], [FaultKey("replay", "unknown")]),
         (
             "refusing",
             [PROGRAM],
-            [Kind("any", "crashed", "NotImplementedError: no tanh of # raise SystemExit")],
+            [FaultKey("any", "crashed", "NotImplementedError: no tanh of # raise SystemExit")],
         ),
     ],
 )
 def test_a_planted_fault_is_named_and_its_script_fails_because_of_it(name, variants, kinds):
     target = planted(name)
-    symptoms = screen(target, variants, len(variants), SEED).symptoms
+    symptoms = examine(target, variants, len(variants), SEED).symptoms
     assert [
         symptom.kind._replace(detail=symptom.kind.detail.partition(" (in ")[0]) for symptom in symptoms
     ] == kinds
@@ -85,9 +93,66 @@ def test_a_planted_fault_is_named_and_its_script_fails_because_of_it(name, varia
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "variants", "expected"),
+    [
+        ("honest", [PROGRAM, FEWER, TRAINED], set()),
+        ("own_numbers", [PROGRAM, FEWER, TRAINED], set()),
+        ("dropping", [PROGRAM, FEWER], {("outputs", "dropped")}),
+        ("dropping_unlike_eager", [FEWER], {("eager", "dropped")}),
+        ("merging", [PROGRAM], {("independence", "merged")}),
+        ("reordering", [PROGRAM, TRAINED], {("requires_grad", "reordered")}),
+        ("row_major", [PROGRAM], {("eager", "layout")}),
+        ("own_masks", [PROGRAM], {("eager", "algorithm")}),
+        ("redrawing", [TRAINED], {("backward", "redrawn")}),
+        ("miscompiling", [PROGRAM], {("values", "miscompiled")}),
+        ("wrong_gradient", [TRAINED], {("values", "miscompiled")}),
+        ("widening", [PROGRAM], {("values", "miscompiled")}),
+        ("frozen", [PROGRAM], {("fresh", "frozen")}),
+        ("cached_mask", [PROGRAM], {("fresh", "frozen")}),
+        ("constant_mask", [PROGRAM], {("fresh", "frozen")}),
+        ("unseeded", [PROGRAM.returning([1])], {("replay", "unknown")}),
+    ],
+)
+def test_check_and_the_fuzzer_name_the_same_property_and_cause(name, variants, expected):
+    target, program = planted(name), variants[0]
+    symptoms = examine(target, variants, len(variants), SEED).symptoms
+    assert {symptom.kind[:2] for symptom in symptoms} == expected
+    properties = [promise for promise, _ in expected] or [*PROPERTIES.keys() - {"distribution"}]
+    report = rngparity.check(
+        program.fn, program.args, executors=[target.executor], properties=properties, seed=SEED
+    )
+    assert {(finding.property, finding.cause) for finding in report.findings} == expected
+
+
+def test_one_frozen_draw_beside_fresh_ones_has_a_script():
+    target = planted("constant_mask")
+    (symptom,) = examine(target, [PROGRAM], 1, SEED).symptoms
+    assert symptom.draws == (5,)
+    assert [bool(raised_by(target, script)) for script in scripts(target, symptom, SEED)] == [False, True]
+
+
+def test_one_cause_does_not_hide_another():
+    symptoms = examine(planted("own_masks_and_row_major"), [PROGRAM], 1, SEED).symptoms
+    assert {symptom.kind[1:] for symptom in symptoms} == {("layout", "uniform"), ("algorithm", "dropout")}
+
+
+def test_a_suspicion_that_stays_undecided_is_no_verdict(monkeypatch):
+    undecided = replace(PROPERTIES["fresh"], check=lambda _, result: result.doubts("too few calls"))
+    monkeypatch.setitem(PROPERTIES, "fresh", undecided)
+    found = examine(planted("frozen"), [PROGRAM], 1, SEED)
+    assert found.symptoms == [] and not found.has_verdict(1)
+
+
+def test_a_bug_in_a_property_is_not_the_executors_crash(monkeypatch):
+    monkeypatch.setitem(PROPERTIES, "fresh", replace(PROPERTIES["fresh"], check=lambda *_: 1 / 0))
+    with pytest.raises(HarnessError, match=r"(?s)Traceback.*ZeroDivisionError"):
+        examine(planted("frozen"), [PROGRAM], 1, SEED)
+
+
 def test_a_merge_is_shown_without_returning_the_draws_too():
     target = planted("merging")
-    (symptom,) = screen(target, [PROGRAM], 1, SEED).symptoms
+    (symptom,) = examine(target, [PROGRAM], 1, SEED).symptoms
     script = list(scripts(target, symptom, SEED))[-1]
     assert "s1 and s2, made of the same random numbers" in raised_by(target, script)
     assert raised_by(target, script.replace(".merging.", ".honest.")) is None
@@ -95,46 +160,62 @@ def test_a_merge_is_shown_without_returning_the_draws_too():
 
 def test_a_trailing_draw_that_is_dropped_shows_in_the_generator():
     target, program = planted("dropping_unlike_eager"), Program(PROGRAM.inputs, PROGRAM.steps[:2], [1])
-    (symptom,) = screen(target, [program], 1, SEED).symptoms
-    assert symptom.kind == Kind("eager", "dropped")
+    (symptom,) = examine(target, [program], 1, SEED).symptoms
+    assert symptom.kind == FaultKey("eager", "dropped")
     assert [bool(raised_by(target, script)) for script in scripts(target, symptom, SEED)] == [False, True]
 
 
 def test_numbers_of_an_executors_own_are_no_fault():
-    screening = screen(planted("own_numbers"), [PROGRAM, TRAINED], 2, SEED)
+    screening = examine(planted("own_numbers"), [PROGRAM, TRAINED], 2, SEED)
     assert screening.symptoms == [] and screening.contrasts == ["requires_grad"]
 
 
 def test_code_that_was_not_compiled_gives_no_verdict():
-    assert not screen(planted("uncompiled"), [PROGRAM, FEWER], 1, SEED).has_verdict(1)
+    assert not examine(planted("uncompiled"), [PROGRAM, FEWER], 1, SEED).has_verdict(1)
 
 
 def test_honest_runs_of_generated_programs_raise_no_alarm():
     source = ProgramSource(mixed_sizes(), 0, steer_to_cuts=False)
     for number in range(60):
         program = source.program(number)
-        screening = screen(planted("honest"), [program], 1, number)
+        screening = examine(planted("honest"), [program], 1, number)
         assert (screening.symptoms, screening.decoded) == ([], len(program.live_draws)), program
 
 
-def test_any_order_of_offsets_is_decoded():
-    source = ProgramSource(programs(), 1, steer_to_cuts=False)
+def test_a_search_that_finds_no_fit_ends():
+    """Its few schedules are used up before its budget is."""
+    program = Program(PROGRAM.inputs, PROGRAM.steps[:2], [1, 2])
+    with reference_for(program.fn, [(program.args, {})], SEED, first_mode_only=True) as reference:
+        recording, live = reference.recording(Grad.OFF), frozenset({0, 1})
+        found = nearest_schedule(recording, live, TORCH_STREAMS, lambda schedule: len(schedule.slots), 10**6)
+    assert found.merged == ((1, 0),)
+
+
+def test_any_order_of_streams_is_decoded():
+    source, model = ProgramSource(programs(), 1, steer_to_cuts=False), INDUCTOR_STREAMS[1].models[0]
+    executor = replace(planted("honest").executor, streams=INDUCTOR_STREAMS)
+
+    def is_decoded(program, order, seed):
+        with reference_for(program.fn, [(program.args, {})], SEED, first_mode_only=True) as reference:
+            trial, run = Trial(reference, executor), reference.run(Grad.OFF, SEED)
+            schedule = Schedule(tuple((program.draws.index(program.live_draws[at]), model) for at in order))
+            streams = StreamDecoder(trial, program, reference.run(Grad.OFF, seed)).streams(schedule)
+            wide = [arg.detach().double() for arg in program.args]
+            values = dict(zip(run.values, evaluate(program, wide, streams, rounding=False), strict=True))
+            decoder = StreamDecoder(trial, program, replace(run, values=values))
+            return decoder.fits(decoder.nearest())
+
     for number in range(20):
-        program = source.program(number)
-        order = torch.randperm(
-            len(program.live_draws), generator=torch.Generator().manual_seed(number)
-        ).tolist()
-        offsets = [PhiloxOffset(offset, SEED) for offset in range(len(order))]
-        streams = {
-            draw: next(offsets[offset].streams(program.numbered_steps[draw], program.types[draw]))
-            for draw, offset in zip(program.live_draws, order, strict=True)
-        }
-        outputs = evaluate(
-            program, [arg.detach().double() for arg in program.args], numbers_of(streams), rounding=False
-        )
-        assert decode(program, Reference(program), outputs, offsets) is not None, program
-    foreign = [PhiloxOffset(offset, SEED + 1) for offset in range(len(order))]
-    assert decode(program, Reference(program), outputs, foreign) is None
+        program, generator = source.program(number), torch.Generator().manual_seed(number)
+        order = torch.randperm(len(program.live_draws), generator=generator).tolist()
+        assert is_decoded(program, order, SEED), program
+    assert not is_decoded(program, order, SEED + 1)
+
+
+@pytest.mark.parametrize("name", ["export", "eager+pin_philox", "dynamo+pin_eager"])
+def test_any_name_of_an_executor_is_a_target(name):
+    found = examine(parse(f"{name}@0.5"), [PROGRAM, TRAINED], 2, SEED)
+    assert (found.symptoms, found.decoded) == ([], 6)
 
 
 @pytest.mark.needs("inductor")
@@ -142,12 +223,16 @@ def test_any_order_of_offsets_is_decoded():
 def test_inductors_own_numbers_are_decoded():
     draws = [Step("normal", (0,)), Step("bernoulli", (0,), 0.25)]
     program = Program(PROGRAM.inputs, [*PROGRAM.steps, *draws], [4, 7, 8, 9])
-    screening = screen(parse("inductor"), [program], 1, SEED)
+    screening = examine(parse("inductor"), [program], 1, SEED)
     assert (screening.symptoms, screening.decoded) == ([], 5)
 
 
 def test_every_built_in_executor_has_a_script():
-    assert {*RECIPES, "nvfuser_direct"} == set(BUILT_IN)
+    unspelled = {name for name, row in BUILT_IN.items() if row.make(name).spelling is None}
+    assert unspelled == {"nvfuser_direct", "export"}  # one is a fusion's own source, the other is run below
+    (symptom,) = examine(planted("frozen"), [PROGRAM], 1, SEED).symptoms
+    script = next(scripts(parse("export"), symptom, SEED))
+    assert "rngparity.executor('export')" in script and raised_by(parse("export"), script) is None
 
 
 @pytest.mark.parametrize(
@@ -160,7 +245,7 @@ def test_every_built_in_executor_has_a_script():
     ],
 )
 def test_crashes_are_grouped_by_what_is_not_particular_to_a_program(first, second, are_alike):
-    assert (crashes.signature(first) == crashes.signature(second)) == are_alike
+    assert (signature(first) == signature(second)) == are_alike
 
 
 INNER, OUTER = (Segment("reduction", 1, reductions=(kind,)) for kind in ("inner", "outer"))
