@@ -1,15 +1,14 @@
 """What `rngparity fuzz` shows while a campaign runs."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import rich.console
-import rich.progress
-
 from rngparity.core.wording import count
 from rngparity.fuzzing.results import Results
+from rngparity.report.progress import terminal_bar
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -17,13 +16,7 @@ _SECONDS_BETWEEN_LINES = 60
 @contextmanager
 def showing_progress(examples: int | None, seconds: float | None) -> Iterator[Callable[[Results], None]]:
     """A bar on a terminal, and a line a minute in a log. Each fault is announced once it is written up."""
-    console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    columns = (
-        rich.progress.BarColumn(20),
-        rich.progress.TimeElapsedColumn(),
-        rich.progress.TextColumn("{task.description}", markup=False),
-    )
-    bar = rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = terminal_bar()
     task, announced, last_line = bar.add_task("starting", total=1), set(), time.monotonic()
 
     def show(results: Results) -> None:
@@ -31,14 +24,12 @@ def showing_progress(examples: int | None, seconds: float | None) -> Iterator[Ca
         for fault in results.faults:
             if fault.script_fails is not None and fault.name not in announced:
                 announced.add(fault.name)
-                console.print(f"{fault.standing}: {fault.title}: {fault.name}.py")
+                bar.console.print(f"{fault.standing}: {fault.title}: {fault.name}.py")
         text = f"{count(results.programs, 'program')}, {count(len(results.faults), 'fault')}"
-        done = max(
-            results.programs / examples if examples else 0, results.seconds / seconds if seconds else 0
-        )
-        bar.update(task, completed=done, description=text)
-        if not console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            console.print(f"{results.seconds:,.0f} s: {text}")
+        shares = results.programs / (examples or math.inf), results.seconds / (seconds or math.inf)
+        bar.update(task, completed=max(shares), description=text)
+        if not bar.console.is_terminal and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            bar.console.print(f"{results.seconds:,.0f} s: {text}")
             last_line = time.monotonic()
 
     with bar:

@@ -87,12 +87,8 @@ def form_of(value: Any) -> tuple[str, tuple[int, ...]]:
 def aliases_of(outputs: Mapping[str, Any], inputs: Mapping[str, Tensor]) -> frozenset[tuple[str, str]]:
     by_memory = defaultdict(list)
     for name, value in {**outputs, **inputs}.items():
-        if (
-            isinstance(value, Tensor)
-            and value.layout == torch.strided
-            and not value.is_nested
-            and value.numel()
-        ):
+        is_strided = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+        if is_strided and value.numel():
             by_memory[memory_of(value)].append((name, value))
     return frozenset(
         (first, second)

@@ -169,14 +169,9 @@ def _by_experiment(
 def _twins(known: _Known) -> set[tuple[int, int]]:
     if known.schedule is not None:
         return {(original, copy) for copy, original in known.schedule.merged}
-    telling = [
-        i for i, stream in known.streams.items() if stream.numel() > 16 and stream.unique().numel() > 1
-    ]
-    return {
-        (i, j)
-        for i, j in itertools.combinations(telling, 2)
-        if same_stream(known.streams[i], known.streams[j])
-    }
+    streams = known.streams
+    telling = [i for i, stream in streams.items() if stream.numel() > 16 and stream.unique().numel() > 1]
+    return {(i, j) for i, j in itertools.combinations(telling, 2) if same_stream(streams[i], streams[j])}
 
 
 def _agree_when_all_are_used(trial: Trial, a: _Known, b: _Known, draw: int, seed: int, call: int) -> bool:
@@ -185,9 +180,8 @@ def _agree_when_all_are_used(trial: Trial, a: _Known, b: _Known, draw: int, seed
     streams = []
     for known in (a, b):
         variant = known.run.variant
-        if not known.run.eager and not recording.live_returning(variant.outputs) >= set(
-            schedulable(recording)
-        ):
+        has_unused = not recording.live_returning(variant.outputs).issuperset(schedulable(recording))
+        if has_unused and not known.run.eager:
             kept = exposing(variant, unused_too=True)
             streams.append((StreamHypothesis(trial, kept, call, exposed=kept).streams(seed) or {}).get(draw))
         else:
@@ -207,10 +201,8 @@ def _differs_alone(
     def experiment() -> bool:
         try:
             with probing(trial, [kind], recording.kernels[draw].kernel.device) as probe:
-                seed, comparator = (
-                    probe.reference.seed,
-                    stream_comparator(probe.reference, probe.reference.base),
-                )
+                reference = probe.reference
+                seed, comparator = reference.seed, stream_comparator(reference, reference.base)
                 a, b = (each.run(probe, seed).values for each in runs)
                 return comparator.compare(a, b, seed, a).verdict is Verdict.DIFFERENT
         except ProgramError:
@@ -230,9 +222,7 @@ def _without_streams(
     eagers = _known(trial, first, seed, call) if first.eager else None
     if exposed and eagers and exposed.is_faithful(seed):
         streams = exposed.replayed(seed)[1]
-        if all(
-            same_stream(stream, eagers.streams[i]) for i, stream in streams.items() if i in eagers.streams
-        ):
+        if all(same_stream(streams[i], eagers.streams[i]) for i in streams if i in eagers.streams):
             return Explanation(Cause.MISCOMPILED)
     return UNKNOWN
 
@@ -255,9 +245,8 @@ def explain_generators(
             return Explanation(Cause.FROZEN, draws, ((fate,),) * len(draws))
 
     if len(recording.draws) == 1 and not recording.draws[0].is_torchs and expected.after == observed.after:
-        return Explanation(
-            Cause.MISCOMPILED, tuple(recording.draws), (("took the same numbers as in eager",),)
-        )
+        fates = (("took the same numbers as in eager",),)
+        return Explanation(Cause.MISCOMPILED, tuple(recording.draws), fates)
 
     every, live = schedulable(recording), recording.live_returning(second.variant.outputs)
     last_live = max(live, default=-1)
@@ -266,9 +255,7 @@ def explain_generators(
             with trial.reference.subject.starting(observed.start):
                 in_eager_order(kept).draw(recording)
                 ends = fingerprints()
-            if all(
-                observed.after[name] == end for name, end in ends.items() if name not in ("python", "numpy")
-            ):
+            if all(observed.after[name] == ends[name] for name in ends.keys() - {"python", "numpy"}):
                 dropped = tuple(recording.draws[i] for i in every if i not in kept)
                 return Explanation(Cause.DROPPED, dropped, (("unused, and not made",),) * len(dropped))
     return Explanation(Cause.UNKNOWN, tuple(draw for draw in recording.draws if not draw.is_torchs))
@@ -278,9 +265,8 @@ def _ends_whatever_the_seed(
     trial: Trial, eager: LabelledVariant, own: LabelledVariant, generator: str, seed: int, call: int
 ) -> bool:
     def ends(labelled: LabelledVariant, seed: int) -> list[bytes]:
-        return [
-            end for name, end in labelled.run(trial, seed, call).after.items() if name.startswith(generator)
-        ]
+        after = labelled.run(trial, seed, call).after
+        return [end for name, end in after.items() if name.startswith(generator)]
 
     other = next(each for each in trial.reference.seeds if each != seed)
     return ends(own, seed) == ends(own, other) and ends(eager, seed) != ends(eager, other)

@@ -77,15 +77,11 @@ def fuzz(
         strategy: The programs, if not `rngparity.strategies.programs` in mixed sizes.
     """
     chosen = _targets(executors)
-    for name, number, least in (
-        ("examples", examples, 1),
-        ("workers", workers, 1),
-        ("variants", variants, 1),
-        ("start", start, 0),
-    ):
-        if (number is not None or name not in ("examples", "variants")) and (
-            not isinstance(number, int) or number < least
-        ):
+    optional = {"examples": examples, "variants": variants}
+    counts = {name: n for name, n in optional.items() if n is not None} | {"workers": workers, "start": start}
+    for name, number in counts.items():
+        least = 0 if name == "start" else 1
+        if not isinstance(number, int) or number < least:
             raise UsageError(f"{name} must be an integer of at least {least}, not {number!r}")
     for name, span in ("the time budget", 1 if seconds is None else seconds), ("timeout", timeout):
         if not isinstance(span, int | float) or not 0 < span < math.inf:
@@ -129,7 +125,7 @@ class _Campaign:
         self._began = self._last_summary = time.monotonic()
 
     def run(self, pool: Pool, on_progress: Callable[[Results], None]) -> Results:
-        results, exploring = self._results, self._explorations()
+        results, waiting, exploring = self._results, self._follow_ups, self._explorations()
 
         def update(*, is_last: bool = False) -> None:
             now = time.monotonic()
@@ -143,9 +139,7 @@ class _Campaign:
         self._triage.write_summary()  # a directory that cannot be written to is refused at once
         try:
             with pool:
-                pool.run(
-                    lambda: self._follow_ups.popleft() if self._follow_ups else next(exploring, None), update
-                )
+                pool.run(lambda: waiting.popleft() if waiting else next(exploring, None), update)
         except KeyboardInterrupt:
             results.interrupted = True
         finally:
@@ -162,9 +156,8 @@ class _Campaign:
         for number in count(self._settings.start):
             if self._results.programs == self._settings.examples or not self._has_time():
                 return
-            if takers := [
-                target for target, end in arcs if (end - (number + 0.5) * _GOLDEN) % 1 < target.share
-            ]:
+            point = (number + 0.5) * _GOLDEN
+            if takers := [target for target, end in arcs if (end - point) % 1 < target.share]:
                 before = time.thread_time()
                 program = self._source.program(number)
                 cost = (time.thread_time() - before) / len(takers)

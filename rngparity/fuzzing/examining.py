@@ -167,10 +167,8 @@ class _Examiner:
         schedule, has_streams = screened.nearest, True
         if not screened.is_decoded:
             hypothesis = recover_streams(trial, trial.baseline)
-            schedule, has_streams = (
-                schedule_of(hypothesis, self.seed) if hypothesis else None,
-                bool(hypothesis),
-            )
+            has_streams = hypothesis is not None
+            schedule = schedule_of(hypothesis, self.seed) if hypothesis else None
         is_sound = has_streams and all(each.property != "replay" for each in findings)
         one = _Examined(program, trial, screened, schedule, is_sound)
         symptoms = [self._symptom(one, finding) for finding in findings]
@@ -327,21 +325,22 @@ class _Examiner:
         """A column for each variant, with its segments and the stream that each draw got."""
         program, executor = examined[0].program, self.target.executor
         # Where nvFuser numbers the draws as it launches them, an offset tells a draw's segment.
-        in_launch_order = (
-            not executor.front_end.takes_any_function and not self.target.parts.numbers_its_draws
-        )
+        is_raw = not executor.front_end.takes_any_function
+        in_launch_order = is_raw and not self.target.parts.numbers_its_draws
         rows = [["", *(_described(one.program) for one in examined)]]
         columns = [_segments(one, in_launch_order) for one in examined]
         for number, segments in enumerate(zip_longest(*columns, fillvalue=""), start=1):
             rows.append([f"segment {number}", *segments])
         unit = "offset" if executor.record_segments else "stream"
+        places = [one.schedule.places if one.schedule else None for one in examined]
         for at, draw in enumerate(program.draws):
-            places = [one.schedule.places if one.schedule else None for one in examined]
-            cells = (
-                "not decoded" if p is None else f"{unit} {p[at]}" if at in p else "unused" for p in places
-            )
+            cells = [_place(each, at, unit) for each in places]
             rows.append([f"{program.name(draw)} {program.numbered_steps[draw].op}", *cells])
         return "\n".join(table(rows, gap="   "))
+
+
+def _place(places: dict[int, int] | None, draw: int, unit: str) -> str:
+    return "not decoded" if places is None else f"{unit} {places[draw]}" if draw in places else "unused"
 
 
 def _suggest(trial: Trial, variant: Variant, screened: Screened) -> None:

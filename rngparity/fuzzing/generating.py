@@ -71,9 +71,8 @@ def _variants(program: Program, executor: Executor, chance: random.Random) -> It
         extended = list(outputs)
         extended.insert(chance.randint(0, len(outputs)), chance.choice(hidden))
         yield program.returning(extended)
-    if not executor.front_end.takes_any_function and (
-        inner := [value for value in hidden if value in program.live]
-    ):
+    inner = [value for value in hidden if value in program.live]
+    if inner and not executor.front_end.takes_any_function:
         yield program.cut_after([chance.choice(inner)])
     if executor.has_autograd and program.is_differentiable:
         yield program.requiring_grad(() if program.requires_grad else inputs)

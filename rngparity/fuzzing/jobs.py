@@ -1,4 +1,4 @@
-"""What a worker process does for the fuzzer. Uses private Dynamo names, to spare it needless work."""
+"""What a worker process does for the fuzzer."""
 
 import gc
 import linecache
@@ -18,6 +18,7 @@ import torch._dynamo.guards
 import torch._dynamo.utils
 import torch._inductor.config
 
+from rngparity.compat.patches import patch_for_good
 from rngparity.fuzzing.examining import Examination, examine
 from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
@@ -116,4 +117,4 @@ def _configure() -> None:
         (torch._dynamo.utils, "_get_dynamo_config_for_logging", None),
     ):
         if hasattr(module, name):
-            setattr(module, name, lambda *_, result=result: result)
+            patch_for_good(module, name, lambda *_, result=result: result)

@@ -79,9 +79,7 @@ class Fault:
         ops = frozenset(source.partition("(")[0].rpartition(".")[2] for source in sources)
         problem = Problem(kind.property, kind.cause, self.symptom.message, ops)
         for known in faults_known_here():
-            is_specific = (
-                known.cause not in VAGUE_CAUSES or known.message
-            )  # or it would excuse any miscompile
+            is_specific = known.cause not in VAGUE_CAUSES or known.message  # lest it excuse any miscompile
             has_its_needs = features(self.symptom.case).issuperset(known.needs)
             if is_specific and has_its_needs and known.matches(name.base, None, problem):
                 return known
@@ -175,9 +173,8 @@ class TargetCoverage:
         if self.unsimulated:
             lines[-1] += f", and beyond the simulator in {self.unsimulated:,}"
         if self.has_segments:
-            parts = (
-                f"{what} {self.recut_by[what]:,} of {n:,}" for what, n in sorted(self.contrasted_by.items())
-            )
+            contrasted = sorted(self.contrasted_by.items())
+            parts = (f"{what} {self.recut_by[what]:,} of {n:,}" for what, n in contrasted)
             lines.append(f"{self.recut:,} cut differently: {', '.join(parts)}".removesuffix(": "))
         if total:
             shares = (f"{part} {self.seconds[part] / total:.0%}" for part in PARTS if self.seconds[part])
@@ -209,9 +206,8 @@ class Results:
     def ok(self) -> bool:
         """Whether every executor showed something, and no fault is new."""
         showed_nothing = any(each.why_it_showed_nothing for each in self.coverage.values())
-        return not showed_nothing and {Standing.NEW, Standing.FUZZER}.isdisjoint(
-            f.standing for f in self.faults
-        )
+        standings = {fault.standing for fault in self.faults}
+        return not showed_nothing and standings.isdisjoint((Standing.NEW, Standing.FUZZER))
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: value for name, value in vars(self).items() if name not in ("coverage", "faults")}

@@ -60,10 +60,9 @@ class StreamDecoder:
     def nearest(self) -> Schedule:
         live = frozenset(map(self._program.draws.index, self._program.live_draws))
         budget = 150 + 15 * len(self._program.draws) ** 2  # the swaps grow as the square
+        styles = self._trial.executor.streams
         with self._trial.reference.subject.starting(self._run.start):
-            return nearest_schedule(
-                self._recording, live, self._trial.executor.streams, self._distance, budget
-            )
+            return nearest_schedule(self._recording, live, styles, self._distance, budget)
 
     def streams(self, schedule: Schedule) -> Streams:
         """The streams of the live draws."""
@@ -148,9 +147,8 @@ def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
         suspects.add("eager")
     schedule, next_decoder = decoder.nearest(), StreamDecoder(trial, program, following)
     if not decoder.fits(schedule):
-        return Screened(
-            frozenset({*suspects, "fresh", "eager", "independence", *computed}), decoder, schedule
-        )
+        suspects |= {"fresh", "eager", "independence", *computed}
+        return Screened(frozenset(suspects), decoder, schedule)
     if not next_decoder.fits(schedule):
         # Two models can agree on one call, as coins from two dtypes often do.
         if decoder.fits(other := next_decoder.nearest()) and next_decoder.fits(other):

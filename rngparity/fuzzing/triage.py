@@ -28,9 +28,8 @@ def examined(job: Examine) -> Task[Examination]:
     if isinstance(result, Examination):
         return result
     culprit = Culprit.EXECUTOR if result.is_fatal else Culprit.FUZZER
-    return Examination(
-        [crash(result.variant or job.variants[0], result.message, culprit, is_fatal=result.is_fatal)]
-    )
+    variant = result.variant or job.variants[0]
+    return Examination([crash(variant, result.message, culprit, is_fatal=result.is_fatal)])
 
 
 class Triage:
@@ -97,11 +96,8 @@ class Triage:
             yield from self._shrink(fault)
         kind, shape = fault.symptom.kind, shrinking.features(fault.symptom.case)
         for other in self._alike(fault.target, kind):
-            if (
-                other is not fault
-                and other.script_fails is not None
-                and shrinking.features(other.symptom.case) == shape
-            ):
+            is_written_up = other is not fault and other.script_fails is not None
+            if is_written_up and shrinking.features(other.symptom.case) == shape:
                 other.programs += fault.programs
                 self._results.faults.remove(fault)
                 (self._directory / f"{fault.name}.py").unlink(missing_ok=True)
@@ -134,11 +130,7 @@ class Triage:
     def _precedents(self, fault: Fault) -> list[FuzzCase]:
         """The shrunk cases of other executors' like faults, which are worth a first try."""
         kind, case = fault.symptom.kind, fault.symptom.case
-        shrunk = (
-            other.symptom
-            for other in self._results.faults
-            if other.is_shrunk and other.target != fault.target
-        )
+        shrunk = (f.symptom for f in self._results.faults if f.is_shrunk and f.target != fault.target)
         return [
             symptom.case
             for symptom in shrunk
@@ -149,13 +141,8 @@ class Triage:
 
     def _symptom_of(self, fault: Fault, case: FuzzCase) -> Task[Symptom | None]:
         kind = fault.symptom.kind
-        job = Examine(
-            fault.target,
-            case.programs,
-            len(case.programs),
-            fault.seed,
-            in_full=kind.detail is Wrong.UNSCREENED,
-        )
+        in_full = kind.detail is Wrong.UNSCREENED
+        job = Examine(fault.target, case.programs, len(case.programs), fault.seed, in_full=in_full)
         symptoms = (yield from examined(job)).symptoms
         alike = [symptom for symptom in symptoms if symptom.kind == kind]
         return min(alike, key=lambda symptom: shrinking.size(symptom.case), default=None)
@@ -177,13 +164,8 @@ def _is_expected(raised: ScriptFailure | JobFailure | None, kind: FaultKey) -> b
 
 def _heading(fault: Fault) -> list[str]:
     installed = [f"{name} {version}" for name, version in versions().items()]
-    lines = [
-        fault.title,
-        "",
-        fault.symptom.message,
-        "",
-        ", ".join([*installed, f"Python {platform.python_version()}"]),
-    ]
+    installed.append(f"Python {platform.python_version()}")
+    lines = [fault.title, "", fault.symptom.message, "", ", ".join(installed)]
     if is_simulated(fault.target):
         lines.append(f"Seen on a {DEVICE_NAME}, not on a GPU. Without one: rngparity simulate THIS_FILE")
     if known := fault.known_as:

@@ -18,16 +18,18 @@ class Progress:
     finished: Callable[[str, Outcome], None]
 
 
+def terminal_bar() -> rich.progress.Progress:
+    """On standard error. It is drawn only on a terminal, and leaves nothing behind."""
+    console = rich.console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    text = rich.progress.TextColumn("{task.description}", markup=False)
+    columns = rich.progress.BarColumn(20), rich.progress.TimeElapsedColumn(), text
+    return rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
 @contextmanager
 def progress_bar(steps: int) -> Iterator[Callable[[str], Progress]]:
     """Yields a function from an executor's name to its `Progress`."""
-    console = rich.console.Console(stderr=True)
-    columns = (
-        rich.progress.BarColumn(20),
-        rich.progress.TimeElapsedColumn(),
-        rich.progress.TextColumn("{task.description}", markup=False),
-    )
-    bar = rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    bar = terminal_bar()
     task = bar.add_task("eager: recording the draws", total=steps)
 
     def progress_of(executor: str) -> Progress:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.compat.thunder_stalls import thunder_symbol_made_portable
+from rngparity.compat.thunder_patches import thunder_symbol_made_portable
 from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Evidence

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import FrontEnd, Request
-from rngparity.compat.thunder_stalls import stalls_refused
+from rngparity.compat.thunder_patches import stalls_refused
 from rngparity.core.blame import Raised, under_test
 from rngparity.core.draws import Site
 from rngparity.core.errors import HarnessError

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-KEY_LIMIT = 2**62
+from rngparity.backends.stream_models import PIN_KEY_LIMIT
+
 _BOOKMARK_BITS = 40
 _BOOKMARK_TAG = 0xB00C3A  # the top 24 bits of a seed that is a bookmark
 
@@ -56,7 +57,7 @@ def _rest() -> None:
 
 def _new_key() -> Position:
     _rest()
-    key = int(torch.randint(KEY_LIMIT, (), device="cpu"))
+    key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
     resting = torch.default_generator.get_state()
     _Shared.resting = resting if _Shared.calls else None
     return Position(key, 0, resting)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from rngparity.compat.patches import shared
@@ -139,7 +140,7 @@ class PinnedSite:
 
     def run(self, state: Tensor, args: Any, kwargs: Any, layouts: Layouts) -> tuple[Any, Tensor]:
         """The call's result, and the state for the next draw."""
-        with self.refusing():
+        with self.refusing(), _seen_by_modes():
             if self.streams == "philox":
                 return self._with_philox(state, args, kwargs), state
             return self._with_eagers(state, args, kwargs, layouts)
@@ -171,6 +172,22 @@ class PinnedSite:
             given[0].copy_(copy)
             result = tree_map(lambda leaf: given[0] if leaf is copy else leaf, result)
         return result, mode.state
+
+
+class _TracedForExport(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.PreDispatch, False):
+            return op(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _seen_by_modes() -> Iterator[None]:
+    """`torch.export` records a call before any dispatch mode sees it. Here it records what the modes run."""
+    if not torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling():
+        yield
+        return
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.PreDispatch, True), _TracedForExport():
+        yield
 
 
 def unfused_attention(op: str) -> Any:
