@@ -140,7 +140,7 @@ def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
     elif kind.property == "backward" and kind.cause is Cause.REDRAWN:
         yield _redrawn(w)
     elif kind.property == "independence":
-        yield from _merged(w, symptom)
+        yield from _merged(w, symptom) if len(symptom.draws) > 1 else ()
     elif kind.detail is Wrong.TYPES:
         types = ", ".join(
             f"({t.shape}, torch.{t.dtype})" for t in (program.types[v] for v in program.outputs)

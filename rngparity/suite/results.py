@@ -20,6 +20,7 @@ class SuiteResult:
         known: The names of the known faults that showed, and `missed` of those that should have and did not.
         segments: By variant, how nvFuser cut each fusion.
         note: A line for under the table.
+        programs, recut: For a test of many programs, how many were judged, and how many cut differently.
     """
 
     row: str | None = None
@@ -30,6 +31,8 @@ class SuiteResult:
     segments: dict[str, str] = field(default_factory=dict)
     unavailable: str | None = None
     note: str | None = None
+    programs: int = 1
+    recut: int | None = None
 
     @property
     def was_cut_differently(self) -> bool:

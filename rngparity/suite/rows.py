@@ -20,12 +20,14 @@ class Row:
         programs: The fixed programs of the default run; None means all.
         examples: How many generated programs the default run has.
         asks: By program, the properties of the default run, in place of the program's own.
+        campaign: How many further generated programs the fuzzer gives it, to vary nvFuser's cuts.
     """
 
     name: str
     programs: tuple[str, ...] | None = None
     examples: int = 2
     asks: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    campaign: int = 0
 
     @property
     def parsed(self) -> ExecutorName:
@@ -103,7 +105,8 @@ def _pinned(name: str, pin: str, *mended: str, examples: int) -> Row:
 
 DEFAULT_ROWS = [
     *(_UNPINNED[name] for name in registry.default_names()),
-    replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit"),
+    replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit", campaign=30),
+    Row("nvfuser_direct+pin_philox", ("two_reductions",), examples=0, campaign=30),
     _pinned("aot_eager", "eager", "unused_draw", "twin_normals", "dropout_with_no_memory_budget", examples=1),
     _pinned("inductor", "eager", "unused_draw", examples=0),
     _pinned("inductor", "philox", "unused_draw", examples=0),

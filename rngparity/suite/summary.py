@@ -27,9 +27,11 @@ def summary(results: Sequence[SuiteResult], order: Sequence[str], seed: int) -> 
         yield from ("", _LEGEND)
     yield from _devices(rows)
     for name, found in rows.items():
-        if segmented := [result for result in found if result.segments and "segmentation" in result.verdicts]:
-            recut = sum(result.was_cut_differently for result in segmented)
-            yield f"{name}: {recut} of {count(len(segmented), 'program')} cut differently between variants"
+        with_cuts = [result for result in found if result.segments or result.recut is not None]
+        if segmented := [result for result in with_cuts if "segmentation" in result.verdicts]:
+            recut = sum(result.recut or result.was_cut_differently for result in segmented)
+            programs = count(sum(result.programs for result in segmented), "program")
+            yield f"{name}: {recut} of {programs} cut differently between variants"
     yield from (result.note for result in results if result.note)
     yield from (f"not run: {result.row}: {result.unavailable}" for result in results if result.unavailable)
     for name, found in rows.items():
@@ -39,7 +41,9 @@ def summary(results: Sequence[SuiteResult], order: Sequence[str], seed: int) -> 
 
 
 def _line(name: str, results: Sequence[SuiteResult]) -> list[str]:
-    cells = [_cell([r.verdicts[each] for r in results if each in r.verdicts]) for each in PROPERTIES]
+    # Of a test of many programs, a failure counts once, and a pass for each that was cut differently.
+    counted = [r for r in results for _ in range(1 if "fail" in r.verdicts.values() else r.recut or 1)]
+    cells = [_cell([r.verdicts[each] for r in counted if each in r.verdicts]) for each in PROPERTIES]
     is_simulated = any(result.device == simulator.DEVICE_NAME for result in results)
     return [f"{name} *" if is_simulated else name, *cells]
 

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import pytest
 
 from rngparity.checking.known_faults import faults_known_here
 from rngparity.core.verdicts import Cause, Status
 from rngparity.report.matching import Problem
+from rngparity.suite.campaign import run_campaign
 from rngparity.suite.grading import Judgement, examine, judge
 from rngparity.suite.programs import FIXED, REPORTED, SuiteProgram, generated
 from rngparity.suite.results import SuiteResult
@@ -37,6 +39,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             for name, each in REPORTED.items()
             if row.name in each.executors or row.parsed.is_users
         }
+    elif metafunc.function is test_many_cuts:
+        able = [row for row in available if row.promises_no_faults and row.executor().record_segments]
+        tests = {row.name: (row,) for row in able if _campaign_size(row, options)}
     elif metafunc.function is test_cut_differently:
         tests = {row.name: (row,) for row in available if row.executor().record_segments}
     else:
@@ -47,6 +52,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 def _examples(row: Row, options: Options) -> range:
     return range(row.examples if options.examples is None else options.examples)
+
+
+def _campaign_size(row: Row, options: Options) -> int:
+    return row.campaign if options.examples is None else options.examples
 
 
 def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
@@ -79,6 +88,15 @@ def test_cut_differently(row: Row, request: pytest.FixtureRequest) -> None:
     if not any(_judged(request.config, row, case).result.was_cut_differently for case in cases):
         segments = [str(_judged(request.config, row, case).result.segments) for case in cases]
         _fail(request, row, [f"{row.name}: no program was cut differently between its variants", *segments])
+
+
+def test_many_cuts(row: Row, request: pytest.FixtureRequest, tmp_path: Path) -> None:
+    """Where draws are numbered, no cut may change a stream."""
+    options = Options.of(request.config)
+    result, failures = run_campaign(row.name, _campaign_size(row, options), options.seed, tmp_path)
+    result.attach_to(request.node)
+    if failures:
+        _fail(request, row, failures)
 
 
 def _judge(row: Row, case: SuiteProgram, properties: Sequence[str], options: Options) -> Judgement:

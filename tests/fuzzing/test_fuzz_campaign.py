@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from rngparity.cli import entry
+from rngparity import cli
 from rngparity.fuzzing import pool
 from rngparity.fuzzing.campaign import fuzz
 from rngparity.programs import Program, Step
@@ -109,7 +109,7 @@ def test_an_interrupt_loses_no_finding_and_leaves_no_worker(tmp_path):
         fuzzer.send_signal(signal.SIGTERM)
         output = fuzzer.communicate(timeout=120)[0]
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert fuzzer.returncode == entry.INTERRUPTED and "fresh, frozen" in output and summary["interrupted"]
+    assert fuzzer.returncode == cli.INTERRUPTED and "fresh, frozen" in output and summary["interrupted"]
     assert all((tmp_path / fault["script"]).exists() for fault in summary["faults"])
     for pid in workers:
         with pytest.raises(ProcessLookupError):
@@ -137,6 +137,6 @@ def test_an_interrupt_loses_no_finding_and_leaves_no_worker(tmp_path):
 )
 def test_misuse_is_one_line_and_status_2(options, complaint, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    assert entry.main(["fuzz", *options]) == entry.MISUSE
+    assert cli.main(["fuzz", *options]) == cli.MISUSE
     error = capsys.readouterr().err
     assert complaint in error and error.count("\n") == 1

@@ -8,6 +8,7 @@ import pytest
 
 from rngparity import UsageError
 from rngparity.properties import PROPERTIES
+from rngparity.suite.campaign import run_campaign
 from rngparity.suite.rows import select_rows
 
 
@@ -96,6 +97,14 @@ def test_nvfusers_segments_are_recorded_and_explicit_offsets_hold(project):
     assert recorded["verdicts"]["segmentation"] == "known"
     assert recorded["segments"]["without grad"].count("reduction(") == 2
     assert bool(mark) == (recorded["device"] == "simulated H100")
+
+
+@pytest.mark.needs("nvfuser_direct")
+def test_a_cut_that_changes_a_stream_is_found_among_many_programs_and_shrunk(tmp_path):
+    result, failures = run_campaign("nvfuser_direct", 6, 0, tmp_path)  # its implicit offsets do change
+    assert result.verdicts == {"segmentation": "fail"} and 0 < result.recut <= result.programs
+    assert "The shrunk program is in" in failures[0]
+    assert list(tmp_path.glob("nvfuser_direct_*.py"))
 
 
 @pytest.mark.needs("nvfuser_direct")
