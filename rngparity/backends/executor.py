@@ -91,6 +91,11 @@ class Executor:
             state = vars(make(family)) | {"built_in": family} | state
         vars(self).update(state)
 
+    @property
+    def in_advice(self) -> str:
+        """How it stands as an argument of a call that a report advises."""
+        return f'"{self.name}"' if self.name == self.built_in else f"<the executor {self.name!r}>"
+
     def refuses(self, fn: Callable[..., Any]) -> str | None:
         """Why it cannot be given this function."""
         takes_it = self.front_end.takes_any_function or hasattr(fn, "program")

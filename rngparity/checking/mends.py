@@ -58,8 +58,6 @@ def _candidates(executor: Executor) -> Iterator[tuple[Executor, str]]:
         return
     if executor.remedy is not None:
         yield executor.remedy()
-    named = (
-        f'"{executor.name}"' if executor.name == executor.built_in else f"<the executor {executor.name!r}>"
-    )
+    named = executor.in_advice
     yield pinned(executor, "eager"), f"rngparity.pin(fn, executor={named})"
     yield pinned(executor, "philox"), f'rngparity.pin(fn, executor={named}, streams="philox")'

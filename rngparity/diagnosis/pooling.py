@@ -37,7 +37,7 @@ Call = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Pool:
+class StreamPool:
     """What the numbers of many calls show.
 
     Attributes:
@@ -58,14 +58,14 @@ def live_draws(trial: Trial, grad: Grad, seed: int | None = None) -> set[Draw]:
     return {draw for draw in draws if draw.is_torchs and 0 not in draw.shape}
 
 
-def pool_of(trial: Trial, grad: Grad) -> Pool | None:
+def pool_of(trial: Trial, grad: Grad) -> StreamPool | None:
     """None if the streams of some call could not be established."""
 
-    def make() -> Pool | None:
+    def make() -> StreamPool | None:
         calls, base = _successive_calls(trial), trial.baseline.grad
         own = _runs(partial(trial.in_a_row, Variant(grad)), calls)
         if _are_alike(own, _runs(partial(trial.reference.in_a_row, grad), calls)):
-            return Pool(len(calls), is_eagers=True)
+            return StreamPool(len(calls), is_eagers=True)
         if grad is not base and _are_alike(own, _runs(partial(trial.in_a_row, trial.baseline), calls)):
             return pool_of(trial, base)
         with not_judged(trial):
@@ -93,7 +93,7 @@ def _are_alike(runs: Sequence[Run], others: Sequence[Run]) -> bool:
     )
 
 
-def _pool(trial: Trial, variant: Variant, calls: Sequence[Call]) -> Pool | None:
+def _pool(trial: Trial, variant: Variant, calls: Sequence[Call]) -> StreamPool | None:
     reference = trial.reference
     choices = [calls]
     if reference.recording(variant.grad).steered:  # a later call may take a path that was not recorded
@@ -120,7 +120,7 @@ def _confirmed(hypothesis: StreamHypothesis, calls: Sequence[Call]) -> list[Numb
     return collector.numbers
 
 
-def _judged(hypothesis: StreamHypothesis, calls: Sequence[Call], numbers: list[Numbers]) -> Pool:
+def _judged(hypothesis: StreamHypothesis, calls: Sequence[Call], numbers: list[Numbers]) -> StreamPool:
     flaws = _flaws(numbers, FALSE_ALARM_RATE)
     if flaws:
         numbers = _without_the_programs_own(hypothesis, calls, numbers)
@@ -132,7 +132,7 @@ def _judged(hypothesis: StreamHypothesis, calls: Sequence[Call], numbers: list[N
         limits.append(DetectionLimits(draw.index, len(own), *found))
     unjudged = live_draws(hypothesis.trial, hypothesis.variant.grad) - draws.keys()
     limits += [DetectionLimits(draw.index, 0, None, None, None) for draw in unjudged]
-    return Pool(len(calls), flaws=flaws, limits=sorted(limits, key=lambda each: each.draw))
+    return StreamPool(len(calls), flaws=flaws, limits=sorted(limits, key=lambda each: each.draw))
 
 
 def _flaws(numbers: Sequence[Numbers], rate: float) -> list[Flaw]:

@@ -52,7 +52,7 @@ def _rows(tensor: Tensor, per_row: int) -> Tensor:
     return rows.repeat(-(-wanted // len(rows)), 1)[:wanted].clone()
 
 
-class _Spelling:
+class _CallWriter:
     """Turns a call into source text, and keeps the objects that the text names."""
 
     def __init__(self) -> None:
@@ -77,33 +77,33 @@ class _Spelling:
 def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
     """The way to make this draw on its own, or None if it is too well hidden."""
     draw, kernel, name = recorded.draw, recorded.kernel, canonical(recorded.call.name)
-    given, spelling = recorded.call.given, _Spelling()
+    given, writer = recorded.call.given, _CallWriter()
     operand = next(iter(tensors_in((given.args, given.kwargs))), None)
     takes_operand = kernel.kernel.family in ("mask", "slopes", "hidden") and operand is not None
     dtype = (operand.dtype if takes_operand and operand is not None else draw.dtype) or torch.float32
 
     def kind(expression: str, **details: Any) -> DrawKind:
-        return DrawKind(expression, dtype, spelling.constants, **details)
+        return DrawKind(expression, dtype, writer.constants, **details)
 
     if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
         p = given(4 if name.startswith("scaled") else 10, "dropout_p")
         # Uniform weights times a diagonal of values give the mask.
         shaped = f".to(dtype).view(1, 1, {WIDTH}, {WIDTH})"
         args = [f"(x * 0){shaped}", f"(x * 0){shaped}", f"((x.tril() - x.tril(-1)) * {WIDTH}){shaped}"]
-        call = spelling.call(F.scaled_dot_product_attention, args, {"dropout_p": repr(p)})
+        call = writer.call(F.scaled_dot_product_attention, args, {"dropout_p": repr(p)})
         return kind(f"{call}[0, 0]", shows_stream=False)
     if kernel.kernel.family == "hidden":
         return None
     if draw.op == "uniform_like" and kernel.kernel.support:
         bounds = map(repr, kernel.kernel.support(kernel.arguments))
-        return kind(spelling.call(uniform_like, ["x.to(dtype)", *bounds], {}))
+        return kind(writer.call(uniform_like, ["x.to(dtype)", *bounds], {}))
 
     function, args, kwargs = recorded.call.function, list(given.args), dict(given.kwargs)
     batched = any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_in((args, kwargs))))
     if name not in CALLS or CALLS[name].reveal is None or function is None or batched:
         if kernel.kernel.family == "mask" and isinstance(kernel.keep_probability, float):
             rate = repr(round(1 - kernel.keep_probability, 12))
-            return kind(spelling.call(F.dropout, ["x.to(dtype)", rate], {}), shows_stream=False)
+            return kind(writer.call(F.dropout, ["x.to(dtype)", rate], {}), shows_stream=False)
         name, args, kwargs = kernel.name, list(kernel.args), dict(kernel.kwargs)
         function = getattr(Tensor if name_of(kernel.op).endswith("_") else torch, name_of(kernel.op))
     if getattr(Tensor, name_of(function), None) is function:
@@ -126,16 +126,16 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
         if isinstance(value, Tensor) and position == 0 and not reads_self:
             return "torch.empty_like(x, dtype=dtype)" if name_of(function).endswith("_") else "x.to(dtype)"
         if isinstance(value, Tensor) and name in ("multinomial", "_sample_dirichlet"):
-            return spelling.name(_rows(value, draw.shape[-1]))
+            return writer.name(_rows(value, draw.shape[-1]))
         if isinstance(value, Tensor) and value.ndim:
             parameters.append(_tiled(value.broadcast_to(draw.shape)))
-            return spelling.name(parameters[-1])
+            return writer.name(parameters[-1])
         if isinstance(value, Tensor):
             scalar = value.detach()
-            return spelling.name(scalar.clone().expand(WIDTH, WIDTH) if position == 0 else scalar)
+            return writer.name(scalar.clone().expand(WIDTH, WIDTH) if position == 0 else scalar)
         if isinstance(value, Sequence) and not isinstance(value, str):
             return size
-        return "dtype" if value is dtype else "x.device" if position == "device" else spelling.name(value)
+        return "dtype" if value is dtype else "x.device" if position == "device" else writer.name(value)
 
     texts = [text(*item) for item in enumerate(args)]
     keywords = {key: text(key, value) for key, value in kwargs.items()}
@@ -144,8 +144,8 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
         keywords = {"dtype": "dtype", "device": "x.device"}
     elif operand is None and kernel.device.type != "cpu":  # the program may have relied on a default device
         keywords["device"] = "x.device"
-    has_tensors = any(isinstance(value, Tensor) for value in spelling.constants.values())
-    call = spelling.call(function, texts, keywords)
+    has_tensors = any(isinstance(value, Tensor) for value in writer.constants.values())
+    call = writer.call(function, texts, keywords)
     return kind(
         f"{call}.reshape{size}" if channels else call,
         shows_stream=not applies and name != "randperm",

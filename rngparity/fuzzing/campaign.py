@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_SUMMARIES = 5
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _CampaignOptions:
     examples: int | None
     seconds: float | None
     seed: int
@@ -90,7 +90,7 @@ def fuzz(
         raise UsageError(f"the share for the values property must be from 0 to 1, not {values_share!r}")
     if examples is None and seconds is None:
         examples = DEFAULT_EXAMPLES
-    settings = _Plan(examples, seconds, checked_seed(seed), start, variants, values_share, shrink)
+    settings = _CampaignOptions(examples, seconds, checked_seed(seed), start, variants, values_share, shrink)
     campaign = _Campaign(chosen, settings, strategy, Path(directory))
     return campaign.run(Pool(workers, timeout), on_progress)
 
@@ -109,7 +109,7 @@ class _Campaign:
     def __init__(
         self,
         chosen: list[Target],
-        settings: _Plan,
+        settings: _CampaignOptions,
         strategy: SearchStrategy[Program] | None,
         directory: Path,
     ) -> None:
