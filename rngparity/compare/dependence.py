@@ -19,7 +19,7 @@ from rngparity.running.variants import Grad
 
 K = TypeVar("K", bound=Hashable)
 
-_CHANGES_WANTED, _ELEMENTS_TRIED, _ELEMENTS_USED, _MOST_SEED_PAIRS = 64, 1024, 2**14, 128
+_CHANGES_WANTED, _ELEMENTS_TRIED, _ELEMENTS_USED, _MOST_SEED_PAIRS = 128, 1024, 2**14, 128
 
 
 @dataclass(frozen=True)

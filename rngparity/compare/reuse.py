@@ -171,8 +171,8 @@ def _coarseness(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     """Values that recur within a call, and at most distances between calls too, are merely too few."""
     draws = by_draw(pool)
     for draw, calls in draws.items():
-        excess = {b.call - a.call: text for a, b, text in _excesses(calls[:8], rate / len(draws))}
-        if 0 in excess and len(excess) > 4:
+        excess = {b.call - a.call: text for a, b, text in _excesses(calls, rate / len(draws))}
+        if 0 in excess and 2 * len(excess) > len(calls):
             yield Flaw(Cause.RESOLUTION, (draw,), f"within calls alone it has {excess[0]}")
 
 

@@ -35,7 +35,8 @@ def normal(x):
 
 
 def causes(fn, executor, **options):
-    report = rngparity.check(fn, X, executors=[executor], properties=STREAM_PROPERTIES, **options)
+    options |= {"properties": STREAM_PROPERTIES, "try_mends": False}
+    report = rngparity.check(fn, X, executors=[executor], **options)
     return {finding.property: finding.cause for finding in report.findings}, report
 
 
@@ -137,7 +138,9 @@ def test_a_single_coin_is_enough(shape):
         return x * (torch.rand_like(x) < 0.5)
 
     def status(executor, property):
-        report = rngparity.check(coin, torch.ones(shape), executors=[executor], properties=[property])
+        report = rngparity.check(
+            coin, torch.ones(shape), executors=[executor], properties=[property], try_mends=False
+        )
         return report.status(executor, property)
 
     assert status(broken.honest, "fresh") == status(broken.honest, "requires_grad") == "pass"
