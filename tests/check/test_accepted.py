@@ -22,7 +22,9 @@ def refuse(fn):
 
 
 def check(*executors):
-    return rngparity.check(noisy, torch.ones(8, 12), executors=executors, properties=["fresh", "eager"])
+    return rngparity.check(
+        noisy, torch.ones(8, 12), executors=executors, properties=["fresh", "eager"], try_mends=False
+    )
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ def check(name, executor, properties=None):
     case = CASES[name]
     args = case.inputs if name == "randint_bound_from_shape" else case.inputs(0)
     with torch._functorch.config.patch(case.functorch_config):
-        return rngparity.check(case.fn, args, executors=[executor], properties=properties)
+        return rngparity.check(case.fn, args, executors=[executor], properties=properties, try_mends=False)
 
 
 def expected_cells():
@@ -102,7 +102,7 @@ def test_thunders_redraw_in_a_checkpointed_model_names_the_dropout():
     ],
 )
 def test_real_models(name, executor):
-    report = rngparity.check(*real_models.build(name), executors=[executor])
+    report = rngparity.check(*real_models.build(name), executors=[executor], try_mends=False)
     if name == "lstm":
         assert report.status(executor, "replay") == "inconclusive"
     elif executor == "thunderfx":

@@ -150,7 +150,7 @@ def test_program(name):
         assert sound.ok, sound
         assert sound.status("aot_eager", "eager") == "pass"
     rewinding = rngparity.Executor("rewinding", _rewinding)
-    assert rngparity.check(*program, executors=[rewinding], properties=["fresh"]).findings
+    assert rngparity.check(*program, executors=[rewinding], properties=["fresh"], try_mends=False).findings
 
 
 def test_with_integer_inputs_grad_means_the_parameters():

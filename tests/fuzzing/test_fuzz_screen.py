@@ -120,7 +120,12 @@ def test_check_and_the_fuzzer_name_the_same_property_and_cause(name, variants, e
     assert {symptom.kind[:2] for symptom in symptoms} == expected
     properties = [promise for promise, _ in expected] or [*PROPERTIES.keys() - {"distribution"}]
     report = rngparity.check(
-        program.fn, program.args, executors=[target.executor], properties=properties, seed=SEED
+        program.fn,
+        program.args,
+        executors=[target.executor],
+        properties=properties,
+        seed=SEED,
+        try_mends=False,
     )
     assert {(finding.property, finding.cause) for finding in report.findings} == expected
 

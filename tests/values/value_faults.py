@@ -68,7 +68,9 @@ honest = replacing(
 
 def values(fn, args, executor, **options):
     """The outcome of `values` alone."""
-    report = rngparity.check(fn, args, executors=[executor], properties=["values"], **options)
+    report = rngparity.check(
+        fn, args, executors=[executor], properties=["values"], try_mends=False, **options
+    )
     return report.outcome(executor, "values")
 
 
