@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, strided
 
+from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions, Run, Subject, cotangent, gradient_name
 from rngparity.running.variants import Grad
 
@@ -32,13 +33,17 @@ class SlopeTest:
     subject: Subject
     run: Callable[[int, Conditions], Run]
 
+    def misses(self, reference: Reference) -> list[float]:
+        return [self.miss(reference.nth_seed(2 * n), reference.nth_seed(2 * n + 1)) for n in range(3)]
+
     def miss(self, seed: int, other_seed: int) -> float:
         """The gradient's error, as a share of the error that new numbers for every draw would cause."""
         own, other = (self.run(s, Conditions(Grad.ON, backward=nullcontext)) for s in (seed, other_seed))
         direction, slope, scale = {}, 0.0, 0.0
         self.subject.captured.reset()
         for name, tensor in self.subject.differentiable(0).items():
-            if (gradient := own.gradients.get(gradient_name(name))) is not None:
+            gradient = own.gradients.get(gradient_name(name))
+            if gradient is not None and tensor.layout == strided:  # a sparse input cannot be shifted
                 change = gradient - other.gradients[gradient_name(name)]
                 if _rms(change) > 1e-3 * _rms(gradient) > 0:
                     direction[name] = change * ((_rms(tensor) or 1.0) / _rms(change))

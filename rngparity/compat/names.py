@@ -29,10 +29,12 @@ NAMES = {
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._guards": "TracingContext.get active_fake_mode",
+    "torch._higher_order_ops": "scan.generic_scan",
     "torch._inductor": """config.compile_threads config.cpp.cxx config.cpu_backend config.fallback_random
         codegen.cpp.CppOverrides.inline_asm_elementwise codegen.cpp.CppVecOverrides.inline_asm_elementwise
         codegen.cpp.CppVecKernel._get_vec_type ir.FlexibleLayout.contiguous_strides ir.Pointwise.create
         list_mode_options lowering.register_lowering utils.sympy_dot virtualized.V virtualized.ops""",
+    "torch._library": "custom_ops.OPDEFS",
     "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket OperatorBase",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
     "torch.fx.experimental": "proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true",

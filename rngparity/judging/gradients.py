@@ -1,29 +1,29 @@
-"""Whether a backward pass draws numbers that it should have reused."""
+"""Whether an executor's backward pass draws numbers that it should have reused."""
 
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rngparity.compare.streams import Verdict, stream_comparator
-from rngparity.core.blame import Raised
 from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
+from rngparity.diagnosis.schedules import same_stream
 from rngparity.generators.cuda import default_generators
 from rngparity.judging.result import PropertyResult
 from rngparity.report.findings import Explanation, ReceivedStream
-from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
-from rngparity.tracing.kernels import Interceptor, KernelDraw
+from rngparity.tracing.kernels import Interceptor, KernelDraw, every_op
 
 WITH_GRAD = Variant(Grad.ON)
+NOT_FORWARDS = "the gradient is not that of the forward pass that ran"
+REDRAWS = "backward draws new random numbers"
 PLAIN = Conditions(Grad.ON, backward=nullcontext)
 
 
@@ -32,37 +32,14 @@ def after_other_draws() -> Iterator[None]:
     """A block before which every generator has moved, as when other code draws after forward."""
     for generator in (torch.default_generator, *default_generators()):
         torch.rand(7, device=generator.device)
+    with after_python_draws():
+        yield
+
+
+@contextmanager
+def after_python_draws() -> Iterator[None]:
     random.random(), np.random.random()
     yield
-
-
-@dataclass(frozen=True)
-class NoGradient:
-    """Why eager has no gradient to compare with. If `is_certain`, an executor must have none either."""
-
-    reason: str
-    is_certain: bool = False
-
-
-def no_gradient(reference: Reference) -> NoGradient | None:
-    return reference.memo(no_gradient, lambda: _look_for_gradient(reference))
-
-
-def _look_for_gradient(reference: Reference) -> NoGradient | None:
-    try:
-        gradients = reference.run_under(reference.seed, PLAIN).gradients
-    except Raised as error:
-        return NoGradient(f"eager cannot run the backward pass: {error}")
-    if not gradients:
-        return NoGradient("no output requires grad", is_certain=True)
-    disturbed = reference.run_under(reference.seed, Conditions(Grad.ON, backward=after_other_draws)).gradients
-    comparator = stream_comparator(reference, Grad.ON, gradients=True)
-    if (
-        comparator.compare(gradients, disturbed, reference.seed, gradients, quick=True).verdict
-        is not Verdict.SAME
-    ):
-        return NoGradient("the program's own backward pass draws new numbers, in eager too")
-    return None
 
 
 def ignores_generators(trial: Trial, result: PropertyResult, seed: int) -> bool:
@@ -80,7 +57,7 @@ def ignores_generators(trial: Trial, result: PropertyResult, seed: int) -> bool:
         result.doubts("one seed does not repeat the forward pass, so its gradient cannot be judged")
     else:
         details = ["a draw between forward and backward changes the gradient", *comparison.details]
-        result.fails("backward draws new random numbers", _redrawn(trial, seed), details, seed)
+        result.fails(REDRAWS, _redrawn(trial, seed), details, seed)
     return False
 
 
@@ -88,9 +65,7 @@ def _redrawn(trial: Trial, seed: int) -> Explanation:
     """Name the draws by the kernels that run in backward, and by what eager recomputes there."""
     reference = trial.reference
     recording = reference.recording(Grad.ON, 0, seed)
-    seen: list[KernelDraw] = []
-    trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=partial(Interceptor, seen.append)))
-    in_backward = Counter(event.shape for event in seen)
+    in_backward = Counter(event.shape for event, _ in drawn_in_backward(trial, seed))
     recomputed = reference.replay(seed, PLAIN, recording, {})[1].recomputed
     live = [draw for draw in recording.draws if draw.index in recording.live() or not draw.is_torchs]
 
@@ -101,6 +76,15 @@ def _redrawn(trial: Trial, seed: int) -> Explanation:
         alike = checkpointed if len(alike) > count <= len(checkpointed) else alike
         fates |= dict.fromkeys(alike, len(alike) <= count)
     fates = fates or dict.fromkeys(live, len(live) == 1)  # a fused kernel shows no draw of its own
+    return _explanation(fates)
+
+
+def drawn_again(draws: Iterable[Draw]) -> Explanation:
+    return _explanation(dict.fromkeys(draws, True))
+
+
+def _explanation(fates: Mapping[Draw, bool]) -> Explanation:
+    """`fates` says of each draw whether it is certain to have been drawn again."""
     draws = sorted(fates, key=lambda draw: draw.index)
     words = {True: "drawn again", False: "perhaps drawn again"}
     rows = (
@@ -108,3 +92,40 @@ def _redrawn(trial: Trial, seed: int) -> Explanation:
         for draw in draws
     )
     return Explanation(Cause.REDRAWN, tuple(draws), tuple(rows))
+
+
+DrawLog = list[tuple[KernelDraw, Tensor | None]]
+"""Draws, each with a copy of its stream."""
+
+
+@contextmanager
+def logging_draws(log: DrawLog) -> Iterator[None]:
+    def note(event: KernelDraw) -> None:
+        stream = event.call.stream(event.result)
+        log.append((event, None if stream is None else stream.clone()))
+
+    with Interceptor(note, every_op):
+        yield
+
+
+def drawn_in_backward(trial: Trial, seed: int) -> DrawLog:
+    """The draws that the executor's backward pass leaves to torch's kernels."""
+    log: DrawLog = []
+    trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=lambda: logging_draws(log)))
+    return log
+
+
+def rerun_with_other_numbers(trial: Trial, seed: int, streams: Mapping[int, Tensor]) -> list[Draw]:
+    """The draws that the executor's backward makes again, without getting these streams of its forward.
+
+    A checkpoint that rewinds the generator does so if forward was compiled and its rerun is not.
+    """
+    kernels = trial.reference.recording(Grad.ON, 0, seed).kernels
+    found, faithful = set[int](), set[int]()
+    for event, stream in drawn_in_backward(trial, seed):
+        kind = (event.call.kernel.family, event.shape)
+        alike = [i for i in streams if (kernels[i].kernel.kernel.family, kernels[i].draw.shape) == kind]
+        same = [i for i in alike if stream is not None and same_stream(streams[i], stream)]
+        faithful.update(same)
+        found.update(() if same else alike)
+    return [kernels[index].draw for index in sorted(found - faithful)]

@@ -4,6 +4,8 @@ Every gradient here is the unaltered program's. Three tests, each for what the o
 1. The gradient must not depend on the generators' state at the time of the backward pass.
 2. It must equal eager's, when eager replays the streams that forward is confirmed to have used.
 3. Where those streams are unknown, it must match finite differences of the executor's own forward.
+
+Where eager's own backward pass draws, `judging/drawing_backward.py` takes their place.
 """
 
 import math
@@ -15,15 +17,30 @@ from rngparity.compare.finite_differences import SlopeTest
 from rngparity.compare.streams import StreamComparison, Verdict, stream_comparator
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.stream_recovery import StreamHypothesis, exposed_streams, recover_streams
-from rngparity.judging.gradients import PLAIN, WITH_GRAD, ignores_generators, no_gradient
+from rngparity.judging.drawing_backward import judge_drawing_backward, judge_redrawing_step
+from rngparity.judging.eager_backward import (
+    eager_backward,
+    no_gradient,
+    seeds_for_gradients,
+    slope_limit,
+)
+from rngparity.judging.gradients import (
+    NOT_FORWARDS,
+    PLAIN,
+    REDRAWS,
+    WITH_GRAD,
+    drawn_again,
+    ignores_generators,
+    rerun_with_other_numbers,
+)
 from rngparity.judging.property import Property, needs_autograd, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad
+from rngparity.tracing.control_flow import plain_control_flow
 
-HEADLINE = "the gradient is not that of the forward pass that ran"
 _ANOTHER_GRADIENT = "eager, given the streams of that forward pass, has another gradient"
 
 
@@ -31,6 +48,7 @@ def needs_grad_mode(trial: Trial) -> str | None:
     return trial.reference.refusals.get(Grad.ON) or needs_autograd(trial)
 
 
+@plain_control_flow()
 def check(trial: Trial, result: PropertyResult) -> None:
     reference = trial.reference
     if absent := no_gradient(reference):
@@ -39,10 +57,18 @@ def check(trial: Trial, result: PropertyResult) -> None:
             if reference.recording(Grad.ON).from_backward:
                 _check_own_backward(trial, result)
                 return
-        result.skips(absent.reason)
+        if absent.is_ours:
+            result.doubts(absent.reason)
+        else:
+            result.skips(absent.reason)
+        return
+    if doubt := eager_backward(reference).doubt:
+        result.doubts(doubt)
+    if eager_backward(reference).draws:
+        judge_drawing_backward(trial, result)
     else:
         with result.attempt():
-            seeds = reference.seeds[: max(1, len(reference.seeds) // 3)]
+            seeds = seeds_for_gradients(reference)
             if not all(ignores_generators(trial, result, seed) for seed in seeds):
                 return
             if not stream_comparator(reference, Grad.ON, gradients=True).responds_anywhere:
@@ -58,6 +84,11 @@ def check(trial: Trial, result: PropertyResult) -> None:
 def _check_own_backward(trial: Trial, result: PropertyResult) -> None:
     """A training step runs backward itself, so its gradients, or the update, are among its values."""
     reference = trial.reference
+    if doubt := eager_backward(reference).doubt:
+        result.doubts(doubt)
+    if eager_backward(reference).redrawn:
+        judge_redrawing_step(trial, result)
+        return
     if recover_streams(trial, WITH_GRAD) is not None:
         result.holds()
         return
@@ -75,7 +106,10 @@ def _check_own_backward(trial: Trial, result: PropertyResult) -> None:
         if comparison.verdict is Verdict.DIFFERENT:
             draws = tuple(recording.draws[index] for index in sorted(recording.live(comparison.names)))
             result.fails(
-                HEADLINE, Explanation(Cause.UNKNOWN, draws), [_ANOTHER_GRADIENT, *comparison.details], seed
+                NOT_FORWARDS,
+                Explanation(Cause.UNKNOWN, draws),
+                [_ANOTHER_GRADIENT, *comparison.details],
+                seed,
             )
             return
     result.doubts(
@@ -97,7 +131,7 @@ def _matches_replay(trial: Trial, result: PropertyResult, hypothesis: StreamHypo
     expected = replayed(1.0)
     if not own.gradients:
         result.fails(
-            HEADLINE, Explanation(Cause.MISCOMPILED), ["no output requires grad, unlike eager's"], seed
+            NOT_FORWARDS, Explanation(Cause.MISCOMPILED), ["no output requires grad, unlike eager's"], seed
         )
         return True
     comparison: StreamComparison = comparator.compare(expected, own.gradients, seed, expected)
@@ -114,9 +148,12 @@ def _matches_replay(trial: Trial, result: PropertyResult, hypothesis: StreamHypo
     ):
         return False
     details = [_ANOTHER_GRADIENT, *comparison.details]
+    if redrawn := rerun_with_other_numbers(trial, seed, streams):
+        result.fails(REDRAWS, drawn_again(redrawn), details, seed)
+        return True
     recording = hypothesis.recording(seed)
     result.fails(
-        HEADLINE,
+        NOT_FORWARDS,
         Explanation(Cause.UNKNOWN, tuple(recording.draws[i] for i in sorted(streams))),
         details,
         seed,
@@ -128,16 +165,12 @@ def _test_slopes(trial: Trial, result: PropertyResult) -> None:
     reference = trial.reference
     eager = SlopeTest(reference.subject, reference.run_under)
     own = SlopeTest(reference.subject, partial(trial.run_again, WITH_GRAD))
-    # A share of the miss that new numbers for all draws would cause, below that of any one draw.
-    limit = 1 / (4 * max(1, len(reference.recording(Grad.ON).live())))
-    seeds = [(reference.nth_seed(2 * n), reference.nth_seed(2 * n + 1)) for n in range(3)]
-    floor = max(eager.miss(*pair) for pair in seeds)
-    misses = [own.miss(*pair) for pair in seeds]
+    limit, floor, misses = slope_limit(reference), max(eager.misses(reference)), own.misses(reference)
     if floor <= limit and max(misses) <= limit:
         result.holds("judged by finite differences, as the streams could not be established in full")
     elif floor <= limit and max(2 * limit, 8 * floor) < min(misses) < math.inf:
         details = [f"finite differences miss it by {min(misses):.0%} of what new numbers for all draws would"]
-        result.fails(HEADLINE, Explanation(Cause.UNKNOWN), details)
+        result.fails(NOT_FORWARDS, Explanation(Cause.UNKNOWN), details)
     elif not result.has_failed:
         result.doubts("the streams could not be established in full, and finite differences do not decide")
 

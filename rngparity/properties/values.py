@@ -11,8 +11,10 @@ from rngparity.core.wording import count
 from rngparity.diagnosis.localize import locate
 from rngparity.diagnosis.stream_recovery import has_eagers_outputs
 from rngparity.diagnosis.value_check import CALLS, ValueCheck, check_values
+from rngparity.judging.drawing_backward import judge_drawing_backward, judge_sparse_gradients
+from rngparity.judging.eager_backward import eager_backward, has_sparse_gradients, no_gradient
 from rngparity.judging.eager_failures import check_raises_too
-from rngparity.judging.gradients import ignores_generators, no_gradient
+from rngparity.judging.gradients import ignores_generators
 from rngparity.judging.property import Property, needs_compiler
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.accuracy import Accuracy, share
@@ -20,6 +22,7 @@ from rngparity.report.findings import Explanation
 from rngparity.running.subject import gradient_name
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
+from rngparity.tracing.control_flow import plain_control_flow
 
 FURTHER_CALLS = 2
 """For each further grad mode, and each further call of an `args` function."""
@@ -29,12 +32,13 @@ _COARSE = 0.005
 """A pass that could have missed an error of this share says how to look closer."""
 
 
+@plain_control_flow()
 def check(trial: Trial, result: PropertyResult) -> None:
     measured = False
     for first in _first_calls(trial, result):
         with result.attempt():
             found = check_values(trial, first, FURTHER_CALLS if measured else CALLS, measure=not measured)
-            if _backward_redraws(trial, result, found):
+            if _backward_redraws(trial, result, found) or _has_sparse_gradients(trial, result, found):
                 found = check_values(trial, replace(first, backward=False), measure=not measured)
             _enter(trial, result, found)
             measured = True
@@ -48,7 +52,10 @@ def _first_calls(trial: Trial, result: PropertyResult) -> Iterator[CallSpec]:
     backward = Grad.ON in trial.modes and bool(reference.subject.differentiable(0))
     modes = [Grad.ON, reference.base] if backward else [reference.base]
     if backward and (absent := no_gradient(reference)) and not absent.is_certain:
-        result.skips(f"no gradients: {absent.reason}")
+        if absent.is_ours:
+            result.doubts(f"no gradients: {absent.reason}")
+        else:
+            result.skips(f"no gradients: {absent.reason}")
         backward = False
     # `no_grad` is not worth a compile, for the variant or for its streams.
     with result.attempt():
@@ -65,7 +72,10 @@ def _gradient_names(trial: Trial, spec: CallSpec) -> set[str]:
 
 
 def _backward_redraws(trial: Trial, result: PropertyResult, found: ValueCheck) -> bool:
-    """That is a fault of streams. It is reported here only if no other property has reported it."""
+    """Whether new numbers in backward keep the gradients from being compared as the other values are.
+
+    A fault of that kind is reported here only if no other property has reported it.
+    """
     names = [*(each.name for each in found.mismatches), *found.unexplained]
     if _gradient_names(trial, found.spec).isdisjoint(names):
         return False
@@ -75,8 +85,30 @@ def _backward_redraws(trial: Trial, result: PropertyResult, found: ValueCheck) -
                 f"the gradients cannot be judged, as backward draws new numbers; see `{finding.property}`"
             )
             return True
+    if no_gradient(trial.reference) is None and eager_backward(trial.reference).draws:
+        if found.spec.call:
+            result.doubts(f"backward draws, and the gradients of call {found.spec.call} are not eager's")
+        elif any(topic is Topic.RECOMPUTATION for topic, _ in result.earlier):
+            result.defers("the gradients are not eager's; see `backward`")
+        else:
+            judge_drawing_backward(trial, result)
+        return True
     has_draws = bool(trial.reference.recording(Grad.ON, found.spec.call).draws)
     return has_draws and not ignores_generators(trial, result, found.spec.seed)
+
+
+def _has_sparse_gradients(trial: Trial, result: PropertyResult, found: ValueCheck) -> bool:
+    """Whether they are what stands in the way of a float64 reference. If so, they are judged here."""
+    spec, reference = found.spec, trial.reference
+    if found.no_reference is None or not spec.backward or spec.call or not has_sparse_gradients(reference):
+        return False
+    if any(topic is Topic.RECOMPUTATION for topic, _ in result.earlier):
+        result.defers("the gradients are not eager's; see `backward`")
+    elif eager_backward(reference).draws:
+        judge_drawing_backward(trial, result)
+    else:
+        judge_sparse_gradients(trial, result)
+    return True
 
 
 def _enter(trial: Trial, result: PropertyResult, found: ValueCheck) -> None:

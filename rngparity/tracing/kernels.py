@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -161,6 +162,18 @@ def is_custom(op: Any) -> bool:
     return op.namespace not in ("aten", "prim", "profiler")
 
 
+def _python_kernel(call: KernelCall) -> torch._C.DispatchKey | None:
+    """For a `torch.library.custom_op` on ordinary tensors of one device, the key of its function."""
+    if call.op.name() not in OPDEFS:
+        return None
+    tensors = tensors_in(call.arguments)
+    if any(type(t) not in (Tensor, torch.nn.Parameter) or t.layout != torch.strided for t in tensors):
+        return None
+    devices = {t.device.type for t in tensors} or {torch.device(call.arguments.get("device") or "cpu").type}
+    keys = {"cpu": torch._C.DispatchKey.CPU, "cuda": torch._C.DispatchKey.CUDA}
+    return keys.get(devices.pop()) if len(devices) == 1 else None
+
+
 class OutOfSight(Exception):
     """A higher-order op hides its kernels from a `DrawMode`."""
 
@@ -211,12 +224,27 @@ class DrawCollector(DrawMode):
         return call.run()
 
 
-class Interceptor(DrawMode):
-    """Calls `on_draw` after each kernel that moved any generator. It may rewrite the result in place."""
+def every_op(op: OpOverload) -> bool:
+    return True
 
-    def __init__(self, on_draw: Callable[[KernelDraw], None]) -> None:
+
+class Interceptor(DrawMode):
+    """Calls `on_draw` after each kernel that moved any generator. It may rewrite the result in place.
+
+    Args:
+        enters: Whether to look inside a custom op, so that its draws are those of the kernels that it calls.
+
+    Attributes:
+        hosts: The custom ops inside which a kernel drew.
+    """
+
+    def __init__(
+        self, on_draw: Callable[[KernelDraw], None], enters: Callable[[OpOverload], bool] = lambda op: False
+    ) -> None:
         super().__init__()
-        self._on_draw = on_draw
+        self.hosts: set[OpOverload] = set()
+        self._on_draw, self._enters = on_draw, enters
+        self._count = 0
 
     def may_draw(self, op: Any) -> bool:
         return isinstance(op, OpOverload) and (is_seeded(op) or is_custom(op))
@@ -228,6 +256,27 @@ class Interceptor(DrawMode):
         return call.run()
 
     def draw(self, call: KernelCall) -> Any:
+        if self._enters(call.op) and (key := _python_kernel(call)) is not None:
+            return self._run_inside(call, key)
+        return self.run_drawing(call)
+
+    def _run_inside(self, call: KernelCall, key: torch._C.DispatchKey) -> Any:
+        before, count = state_bytes(call.generator), self._count
+        with self:
+            result = call.op.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
+        if self._count != count:
+            self.hosts.add(call.op)
+        elif state_bytes(call.generator) != before:  # it took from the generator by other means
+            self._report(KernelDraw(call, result, before, None))
+        return result
+
+    def _report(self, draw: KernelDraw) -> None:
+        self._count += 1
+        with own_code():
+            self._on_draw(draw)
+
+    def run_drawing(self, call: KernelCall) -> Any:
+        """Run a kernel that may draw, and report it if it does."""
         generator, args = call.generator, call.args
         before = state_bytes(generator)
         overwrites_operand = call.kernel.family == "slopes" and call.op._schema.is_mutable
@@ -236,8 +285,7 @@ class Interceptor(DrawMode):
         draw = KernelDraw(call, result, before, operand if isinstance(operand, Tensor) else None)
         empty = call.kernel.family != "hidden" and 0 in draw.shape
         if empty or state_bytes(generator) != before:
-            with own_code():
-                self._on_draw(draw)
+            self._report(draw)
         return result
 
 
@@ -250,7 +298,7 @@ def watching_streams(on_stream: OnStream) -> Iterator[None]:
     """Tell `on_stream` of the numbers of each draw that runs in the block, by a kernel or announced."""
     outer, _thread.on_stream = getattr(_thread, "on_stream", None), on_stream
     try:
-        with Interceptor(lambda event: on_stream(event.call, event.call.stream(event.result))):
+        with Interceptor(lambda event: on_stream(event.call, event.call.stream(event.result)), every_op):
             yield
     finally:
         _thread.on_stream = outer

@@ -12,12 +12,14 @@ from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given
+from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.flow import BACKWARD, Flow, in_backward
 from rngparity.tracing.kernels import (
     Interceptor,
     KernelCall,
     KernelDraw,
     default_generator,
+    every_op,
     same_generator,
     state_bytes,
     tensors_in,
@@ -44,6 +46,7 @@ class Recording:
         sources: For each of the run's values, the torch draws that can reach it.
         returned: Those of the values that the program returns. It writes to the others.
         from_backward: The values that come from a backward pass which the program runs itself.
+        hosts: The custom ops inside which it draws.
         steered: Python read a value that depends on a draw, so another seed may take another path.
     """
 
@@ -54,6 +57,7 @@ class Recording:
     sources: dict[str, frozenset[int]] = field(default_factory=dict)
     returned: tuple[str, ...] = ()
     from_backward: list[str] = field(default_factory=list)
+    hosts: set[Any] = field(default_factory=set)
     steered: bool = False
     ops: int = 0
 
@@ -99,8 +103,10 @@ class Recorder:
         listener = Listener(self.recording.codes.add, self._on_use, self._on_reseed, self._on_python_draw)
         known, before = list(self._generators), fingerprints(self._generators)
         self._expected = state_bytes(torch.default_generator)
-        with listening(listener), self._calls, Interceptor(self._on_kernel_draw), self.flow:
+        interceptor = Interceptor(self._on_kernel_draw, every_op)
+        with plain_control_flow(), listening(listener), self._calls, interceptor, self.flow:
             yield
+        self.recording.hosts = interceptor.hosts
         self._notice_jump(state_bytes(torch.default_generator))
         after = fingerprints(known)
         others = {"python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}

@@ -10,6 +10,7 @@ from torch import Tensor
 from rngparity.core.draws import Draw, ObservedDraw, Site
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import CALLS, Given, canonical
+from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.flow import in_backward
 from rngparity.tracing.kernels import Interceptor, KernelDraw
 from rngparity.tracing.recording import RecordedKernel, Recording
@@ -45,17 +46,18 @@ class Replay:
         self.recomputed: list[int] = []
         self._sources, self._fill, self._on_stream = sources, fill, on_stream
         self._expected = iter(recording.kernels.values())
+        self._enters = recording.hosts.__contains__
         self._calls = CallTracker()
         self._by_state: dict[tuple[bytes, tuple[int, ...]], int] = {}
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        with self._calls, Interceptor(self._on_draw):
+        with plain_control_flow(), self._calls, Interceptor(self._on_draw, self._enters):
             yield
         self.diverged |= next(self._expected, None) is not None
 
     def backward(self) -> Interceptor:
-        return Interceptor(self._on_recomputation)
+        return Interceptor(self._on_recomputation, self._enters)
 
     def _on_draw(self, event: KernelDraw) -> None:
         if in_backward() and (event.before, event.shape) in self._by_state:

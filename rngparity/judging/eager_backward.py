@@ -1,0 +1,257 @@
+"""What the program's backward pass does in eager, which decides what a gradient can be held against."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rngparity.compare.finite_differences import SlopeTest
+from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.core.blame import Raised, under_test
+from rngparity.core.draws import Draw
+from rngparity.core.evidence import Evidence
+from rngparity.core.trees import tensors_of
+from rngparity.generators import fingerprints
+from rngparity.generators.cuda import default_generators
+from rngparity.judging.gradients import PLAIN, after_other_draws, after_python_draws
+from rngparity.running.reference import Context, Reference
+from rngparity.running.subject import Conditions, Invoke, Run, Start
+from rngparity.running.variants import Grad
+from rngparity.tracing.replay import Replay, StreamSource
+from rngparity.tracing.reruns import RerunWatcher, SeenDraw
+
+
+@contextmanager
+def reseeded(seed: int) -> Iterator[None]:
+    """A block that starts from the same states, wherever forward has left the generators."""
+    seed = (2**31 + seed) % 2**32  # far from the seeds of forward, whose numbers it must not repeat
+    for generator in (torch.default_generator, *default_generators()):
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    yield
+
+
+@dataclass(frozen=True)
+class NoGradient:
+    """Why eager has no gradient to compare with.
+
+    Attributes:
+        is_certain: An executor must have none either.
+        is_ours: The program does have one. It is our way of running it that fails.
+    """
+
+    reason: str
+    is_certain: bool = False
+    is_ours: bool = False
+
+
+def no_gradient(reference: Reference) -> NoGradient | None:
+    return reference.memo(no_gradient, lambda: _look_for_gradient(reference))
+
+
+def _look_for_gradient(reference: Reference) -> NoGradient | None:
+    try:
+        gradients = reference.run_under(reference.seed, PLAIN).gradients
+    except Raised as error:
+        if _runs_backward_unaided(reference):
+            return NoGradient(f"the backward pass fails as rngparity runs it: {error}", is_ours=True)
+        return NoGradient(f"eager cannot run the backward pass: {error}")
+    return None if gradients else NoGradient("no output requires grad", is_certain=True)
+
+
+def has_sparse_gradients(reference: Reference) -> bool:
+    leaves: list[torch.Tensor] = []
+
+    def around(invoke: Invoke, differentiable: dict[str, torch.Tensor]) -> Invoke:
+        leaves.extend(differentiable.values())
+        return invoke
+
+    reference.run_under(reference.seed, replace(PLAIN, around=around))
+    return any(leaf.grad is not None and leaf.grad.layout != torch.strided for leaf in leaves)
+
+
+def _runs_backward_unaided(reference: Reference) -> bool:
+    """Whether a user gets a gradient, with neither our cotangents nor eager forced on the program's parts."""
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        outputs = [out for out in tensors_of(reference.subject.fn(*args, **kwargs)) if out.requires_grad]
+        torch.autograd.backward([(out.values() if out.is_nested else out).sum().real for out in outputs])
+
+    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+        under_test(step, *args, **kwargs)
+        return {}, Evidence()
+
+    with suppress(Raised), reference.subject.starting(reference.seed):
+        reference.subject.observe(invoke, Conditions(Grad.ON))
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class EagerBackward:
+    """The numbers that eager's backward pass draws anew.
+
+    Attributes:
+        redrawn: The draws of forward that it reruns with other numbers, which is the program's fault.
+        adds_noise: It has draws of its own, which is no fault.
+        lookalikes: The reruns are on other lines than the draws that they repeat.
+        doubt: Why it cannot be told whether the program is at fault.
+    """
+
+    redrawn: tuple[Draw, ...] = ()
+    adds_noise: bool = False
+    lookalikes: bool = False
+    doubt: str | None = None
+
+    @property
+    def draws(self) -> bool:
+        return bool(self.redrawn) or self.adds_noise
+
+    def mender(self) -> RerunWatcher:
+        return RerunWatcher(mends=True, lookalikes=self.lookalikes)
+
+
+def eager_backward(reference: Reference) -> EagerBackward:
+    return reference.memo(eager_backward, lambda: _study(reference))
+
+
+def replayed(
+    reference: Reference,
+    start: Start,
+    conditions: Conditions,
+    replay: Replay | None = None,
+    watcher: RerunWatcher | None = None,
+) -> Run:
+    """An eager call under a replay and a watcher. Unlike `Reference.replay`, it keeps backward's context."""
+
+    @contextmanager
+    def within(first: Context, replaying: Context) -> Iterator[None]:
+        # In this order the replay sees a mended rerun as a faithful one, and gives it forward's stream.
+        with first(), replaying(), watcher.watching() if watcher else nullcontext():
+            yield
+
+    forward, backward = (replay.forward, replay.backward) if replay else (nullcontext, nullcontext)
+    if conditions.backward is not None:
+        conditions = replace(conditions, backward=partial(within, conditions.backward, backward))
+    return reference.run_under(start, conditions, partial(within, nullcontext, forward))
+
+
+def replay_of(
+    reference: Reference, seed: int, sources: Mapping[int, StreamSource], fill: float = 1.0
+) -> Replay | None:
+    return Replay(reference.recording(Grad.ON, 0, seed), sources, fill) if sources else None
+
+
+def _study(reference: Reference) -> EagerBackward:
+    is_step = no_gradient(reference) is not None  # any backward pass is the program's own
+    conditions, watcher = Conditions(Grad.ON) if is_step else PLAIN, RerunWatcher()
+    replayed(reference, reference.seed, conditions, watcher=watcher)
+    redrawn: tuple[Draw, ...] = ()
+    if watcher.repeated and (mender := _mender_that_matters(reference, conditions, lookalikes=False)):
+        redrawn += _as_recorded(reference, mender, mender.repeated)
+    if in_python := _as_recorded(reference, watcher, watcher.repeated_in_python):
+        if not is_step and _responds(reference, after_python_draws):
+            redrawn += in_python
+        elif not redrawn and (is_step or any(draw.generator == "private" for draw in in_python)):
+            return EagerBackward(
+                doubt=f"backward draws other numbers at {in_python[0].place} than forward did"
+            )
+    if redrawn or is_step:
+        return EagerBackward(redrawn, bool(watcher.noise))
+    may_stand_in = watcher.has_lookalikes and _slopes_want_lookalikes(reference)
+    if may_stand_in and (mender := _mender_that_matters(reference, conditions, lookalikes=True)):
+        return EagerBackward(_as_recorded(reference, mender, mender.repeated), bool(mender.noise), True)
+    if watcher.noise:
+        return EagerBackward(adds_noise=True)
+    if _responds(reference, after_other_draws) or (not watcher.repeated and _moves_own_generator(reference)):
+        if all(draw.was_seen for draw in reference.recording(Grad.ON).draws):
+            return EagerBackward(adds_noise=True)
+        doubt = "both passes draw out of sight, so backward may add noise, or rerun a draw with other numbers"
+        return EagerBackward(adds_noise=True, doubt=doubt)
+    return EagerBackward()
+
+
+def _moves_own_generator(reference: Reference) -> bool:
+    """Whether backward takes from a generator of the program's, such as NumPy's, whose draws go unseen."""
+    generators, states = reference.subject.captured.generators, []
+
+    @contextmanager
+    def noting() -> Iterator[None]:
+        states.append(fingerprints(generators))
+        yield
+        states.append(fingerprints(generators))
+
+    if generators:
+        reference.run_under(reference.seed, Conditions(Grad.ON, backward=noting))
+    return bool(states) and states[0] != states[1]
+
+
+def _differ(reference: Reference, a: Run, b: Run, seed: int) -> bool:
+    comparator = stream_comparator(reference, Grad.ON, gradients=bool(a.gradients))
+    first, second = a.gradients or a.values, b.gradients or b.values
+    return comparator.compare(first, second, seed, first, quick=True).verdict is not Verdict.SAME
+
+
+def _responds(reference: Reference, disturbance: Context) -> bool:
+    """Whether the gradient depends on what the disturbance moves."""
+    disturbed = Conditions(Grad.ON, backward=disturbance)
+    return any(
+        _differ(reference, reference.run_under(seed, PLAIN), reference.run_under(seed, disturbed), seed)
+        for seed in seeds_for_gradients(reference)
+    )
+
+
+def seeds_for_gradients(reference: Reference) -> list[int]:
+    return reference.seeds[: max(1, len(reference.seeds) // 3)]
+
+
+def _mender_that_matters(
+    reference: Reference, conditions: Conditions, *, lookalikes: bool
+) -> RerunWatcher | None:
+    """The watcher of a call in which forward's numbers, given to the reruns, change the gradient."""
+    for seed in reference.seeds:
+        mender = RerunWatcher(mends=True, lookalikes=lookalikes)
+        mended = replayed(reference, seed, conditions, watcher=mender)
+        if _differ(reference, reference.run_under(seed, conditions), mended, seed):
+            return mender
+    return None
+
+
+def _slopes_want_lookalikes(reference: Reference) -> bool:
+    """Whether the gradient is forward's derivative if, and only if, backward gets forward's numbers."""
+
+    floor, limit = miss_when_mended(reference, lookalikes=True), slope_limit(reference)
+    return floor <= limit and max(limit, 8 * floor) < min(
+        SlopeTest(reference.subject, reference.run_under).misses(reference)
+    )
+
+
+def miss_when_mended(reference: Reference, *, lookalikes: bool) -> float:
+    """How far from finite differences eager's gradient lies, once the reruns get forward's numbers."""
+
+    def mended(seed: int, conditions: Conditions) -> Run:
+        return replayed(reference, seed, conditions, watcher=RerunWatcher(mends=True, lookalikes=lookalikes))
+
+    return max(SlopeTest(reference.subject, mended).misses(reference))
+
+
+def slope_limit(reference: Reference) -> float:
+    """A share of the miss that new numbers for all draws would cause, below that of any one draw."""
+    return 1 / (4 * max(1, len(reference.recording(Grad.ON).live())))
+
+
+def _as_recorded(reference: Reference, watcher: RerunWatcher, repeated: list[SeenDraw]) -> tuple[Draw, ...]:
+    """The recorded draws that were repeated. Each is known by its line, and by its turn on that line."""
+    draws = reference.recording(Grad.ON).draws
+    found = set()
+    for seen in repeated:
+        turn = [each for each in watcher.forward if each.line == seen.line].index(seen)
+        on_line = [draw for draw in draws if (draw.file, draw.line) == seen.line]
+        found.update(on_line[turn : turn + 1] or on_line or draws)
+    return tuple(sorted(found, key=lambda draw: draw.index))
