@@ -21,6 +21,7 @@ NAMES = {
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor
+        DispatchKey.CPU DispatchKey.CUDA DispatchKeySet
         _get_cudnn_enabled _get_mkldnn_enabled _set_cudnn_enabled _set_mkldnn_enabled""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
