@@ -39,7 +39,6 @@ from rngparity.report.findings import Explanation
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad
-from rngparity.tracing.control_flow import plain_control_flow
 
 _ANOTHER_GRADIENT = "eager, given the streams of that forward pass, has another gradient"
 
@@ -48,7 +47,6 @@ def needs_grad_mode(trial: Trial) -> str | None:
     return trial.reference.refusals.get(Grad.ON) or needs_autograd(trial)
 
 
-@plain_control_flow()
 def check(trial: Trial, result: PropertyResult) -> None:
     reference = trial.reference
     if absent := no_gradient(reference):

@@ -22,7 +22,6 @@ from rngparity.report.findings import Explanation
 from rngparity.running.subject import gradient_name
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
-from rngparity.tracing.control_flow import plain_control_flow
 
 FURTHER_CALLS = 2
 """For each further grad mode, and each further call of an `args` function."""
@@ -32,7 +31,6 @@ _COARSE = 0.005
 """A pass that could have missed an error of this share says how to look closer."""
 
 
-@plain_control_flow()
 def check(trial: Trial, result: PropertyResult) -> None:
     measured = False
     for first in _first_calls(trial, result):

@@ -19,6 +19,7 @@ from rngparity.running.inputs import Inputs
 from rngparity.running.isolation import functions_running
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
 from rngparity.running.variants import Grad
+from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.recording import Recorder, Recording
 from rngparity.tracing.replay import OnReplayedDraw, Replay, StreamSource
 
@@ -122,7 +123,7 @@ class Reference:
 
     def _invoke(self, forward: Context = nullcontext) -> Invoke:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
-            with forced_eager(), forward():  # the program may compile its parts
+            with forced_eager(), plain_control_flow(), forward():  # the program may compile its parts
                 result = under_test(self.subject.fn, *args, **kwargs)
             self.paths = self.paths or output_paths(result)
             return outputs_of(result), Evidence()

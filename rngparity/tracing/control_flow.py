@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import eval_frame
 from torch._higher_order_ops.scan import generic_scan
 from torch.utils._pytree import tree_map
 
@@ -45,13 +44,12 @@ _IN_PYTHON: dict[str, Body] = {"cond": _cond, "while_loop": _while_loop, "scan":
 
 
 def _call(in_python: Body, original: Body, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_reference = eval_frame._stance.stance == "force_eager"
-    return in_python(*args, **kwargs) if is_reference else original(op, *args, **kwargs)
+    return in_python(*args, **kwargs)
 
 
 @contextmanager
 def plain_control_flow() -> Iterator[None]:
-    """In the block, control flow is plain Python wherever eager is forced. Executors get torch's own ops."""
+    """A block in which this thread's control flow is plain Python."""
     with ExitStack() as stack:
         for name, in_python in _IN_PYTHON.items():
             op = getattr(torch.ops.higher_order, name)

@@ -12,7 +12,6 @@ from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given
-from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.flow import BACKWARD, Flow, in_backward
 from rngparity.tracing.kernels import (
     Interceptor,
@@ -104,7 +103,7 @@ class Recorder:
         known, before = list(self._generators), fingerprints(self._generators)
         self._expected = state_bytes(torch.default_generator)
         interceptor = Interceptor(self._on_kernel_draw, every_op)
-        with plain_control_flow(), listening(listener), self._calls, interceptor, self.flow:
+        with listening(listener), self._calls, interceptor, self.flow:
             yield
         self.recording.hosts = interceptor.hosts
         self._notice_jump(state_bytes(torch.default_generator))

@@ -10,7 +10,6 @@ from torch import Tensor
 from rngparity.core.draws import Draw, ObservedDraw, Site
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import CALLS, Given, canonical
-from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.flow import in_backward
 from rngparity.tracing.kernels import Interceptor, KernelDraw
 from rngparity.tracing.recording import RecordedKernel, Recording
@@ -52,7 +51,7 @@ class Replay:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        with plain_control_flow(), self._calls, Interceptor(self._on_draw, self._enters):
+        with self._calls, Interceptor(self._on_draw, self._enters):
             yield
         self.diverged |= next(self._expected, None) is not None
 

@@ -285,6 +285,14 @@ def test_control_flow_is_judged_as_plain_torch_shows_it(name):
     assert report.status("aot_eager", "backward") == ("pass" if is_sound else "fail")
 
 
+def test_a_wrong_gradient_through_control_flow_is_found():
+    def fn(x):
+        return block(torch.cond(x.sum() > 0, lambda x: x * WEIGHT, lambda x: x.cos(), (x,)))
+
+    assert check(fn, running(weighted)).ok
+    assert not check(fn, running(lambda x: weighted(2 * x - x.detach()))).ok
+
+
 # ---- Custom ops and sparse tensors ----
 
 
