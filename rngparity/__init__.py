@@ -53,7 +53,7 @@ _HOMES = {
 __all__ = ["ExecutorUnavailable", "HarnessError", "ParityError", "PinError", "ProgramError", "RngParityError"]
 __all__ += ["UsageError", "uniform_like", *_HOMES]
 
-keep_old_modules_importable()
+keep_old_modules_importable(__path__)
 
 
 def __getattr__(name: str) -> Any:

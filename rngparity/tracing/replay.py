@@ -45,17 +45,18 @@ class Replay:
         self.recomputed: list[int] = []
         self._sources, self._fill, self._on_stream = sources, fill, on_stream
         self._expected = iter(recording.kernels.values())
+        self._enters = recording.hosts.__contains__
         self._calls = CallTracker()
         self._by_state: dict[tuple[bytes, tuple[int, ...]], int] = {}
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        with self._calls, Interceptor(self._on_draw):
+        with self._calls, Interceptor(self._on_draw, self._enters):
             yield
         self.diverged |= next(self._expected, None) is not None
 
     def backward(self) -> Interceptor:
-        return Interceptor(self._on_recomputation)
+        return Interceptor(self._on_recomputation, self._enters)
 
     def _on_draw(self, event: KernelDraw) -> None:
         if in_backward() and (event.before, event.shape) in self._by_state:
