@@ -1,13 +1,14 @@
 """What an executor is."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 from rngparity.backends.front_ends import DETECTED, Compile, FrontEnd
+from rngparity.backends.parts import CompiledPart
 from rngparity.backends.stream_models import ANY_STREAMS, Style
 from rngparity.compat.released import moved_names
 from rngparity.core.errors import UsageError
@@ -46,6 +47,9 @@ class Executor:
         remedy: Gives a form of it with stable streams, and the call that makes that. It precedes `pin`.
         without_gpu: Gives what `pin` uses in its place where there is no GPU, and a sentence that says so.
         caveat: What `pin` should warn of after the first call, from the callable that `compile` returned.
+        for_parts: Takes the executor, and gives its form for a program with these compiled parts.
+        around_parts: Opens a block, from the callable that `compile` returned, in which those parts run.
+            Without it they are bypassed.
         built_in: Its row in the registry, which only this package reads.
     """
 
@@ -67,6 +71,8 @@ class Executor:
     without_gpu: "Callable[[], tuple[Executor, str]] | None" = None
     caveat: Callable[[Any], str | None] | None = None
     spelling: Spelling | None = None
+    for_parts: "Callable[[Executor, Sequence[CompiledPart]], Executor] | None" = None
+    around_parts: Callable[[Any], AbstractContextManager[None]] | None = None
     built_in: str | None = None
 
     def __post_init__(self) -> None:
@@ -91,9 +97,14 @@ class Executor:
             state = vars(make(family)) | {"built_in": family} | state
         vars(self).update(state)
 
+    @property
+    def keeps_parts(self) -> bool:
+        """Whether it runs what the user has compiled or pinned, and compiles nothing of its own."""
+        return self.around_parts is not None
+
     def refuses(self, fn: Callable[..., Any]) -> str | None:
         """Why it cannot be given this function."""
-        takes_it = self.front_end.takes_any_function or hasattr(fn, "program")
+        takes_it = self.front_end.takes_any_function or self.keeps_parts or hasattr(fn, "program")
         return None if takes_it else "it takes generated programs only"
 
     def coverage(self, compiled: Any, seen: Observation) -> Coverage:

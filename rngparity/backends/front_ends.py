@@ -104,16 +104,16 @@ def _selecting(fn: Callable[..., Any], paths: Sequence[Path] | None) -> Any:
         return select(fn(*args, **kwargs))
 
     class Selecting(torch.nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, model: torch.nn.Module) -> None:  # no closure: Dynamo keeps classes for good
             super().__init__()
-            self.model = fn
+            self.model = model
 
         def forward(self, /, *args: Any, **kwargs: Any) -> Any:
             return select(self.model(*args, **kwargs))
 
     entry: Any = Selecting.forward if isinstance(fn, torch.nn.Module) else program
     entry.__code__ = entry.__code__.replace()
-    return Selecting() if isinstance(fn, torch.nn.Module) else program
+    return Selecting(fn) if isinstance(fn, torch.nn.Module) else program
 
 
 def _checked_compile(compile: Compile, fn: Callable[..., Any]) -> Callable[..., Any]:

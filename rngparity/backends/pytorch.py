@@ -40,7 +40,7 @@ def eager(label: str) -> Executor:
     )
 
 
-def _coverage(_: Any, seen: Observation) -> Coverage:
+def graph_coverage(_: Any, seen: Observation) -> Coverage:
     graphs = {id(graph): graph.ops for graph in seen.graphs if graph.ops}
     if not graphs:
         return NO_GRAPH
@@ -58,7 +58,7 @@ def _torch_compile(name: str, label: str, spelled: str, fixed: Any, options: Any
         matches_eager=True,
         front_end=DYNAMO,
         streams=TORCH_STREAMS,
-        measure_coverage=_coverage,
+        measure_coverage=graph_coverage,
         spelling=Spelling(f"torch.compile({{0}}{spelled})"),
     )
 

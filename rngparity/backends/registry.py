@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rngparity.backends import export, lightning_thunder, nvfuser_direct, pytorch
+from rngparity.backends import as_compiled, export, lightning_thunder, nvfuser_direct, pytorch
 from rngparity.backends import requirements as needs
 from rngparity.backends.executor import Executor
 from rngparity.backends.names import ExecutorName
@@ -25,11 +25,13 @@ class BuiltIn:
         make: Takes the name for reports, and the user's options.
         requirements: Each says what is missing, if anything.
         by_default: Otherwise it runs only when it is named.
+        listed: Otherwise it is no way to run a plain function, and `available_executors` leaves it out.
     """
 
     make: Callable[..., Executor]
     requirements: tuple[Callable[[], str | None], ...] = ()
     by_default: bool = True
+    listed: bool = True
 
 
 BUILT_IN = {
@@ -45,6 +47,7 @@ BUILT_IN = {
     "nvfuser": BuiltIn(lightning_thunder.nvfuser, (needs.nvfuser, needs.thunder)),
     "nvfuser_direct": BuiltIn(nvfuser_direct.nvfuser_direct, (needs.nvfuser,)),
     "export": BuiltIn(export.export, by_default=False),
+    "as_compiled": BuiltIn(as_compiled.as_compiled, by_default=False, listed=False),
 }
 
 
@@ -54,8 +57,8 @@ def unavailable_reason(name: str) -> str | None:
 
 
 def available_executors() -> list[str]:
-    """The names of the built-in executors that can run on this machine."""
-    return [name for name in BUILT_IN if unavailable_reason(name) is None]
+    """The names of the built-in executors that can run a plain function on this machine."""
+    return [name for name, row in BUILT_IN.items() if row.listed and unavailable_reason(name) is None]
 
 
 def default_names() -> list[str]:

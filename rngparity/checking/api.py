@@ -15,23 +15,26 @@ from torch import Tensor
 from rngparity import simulator
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
-from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
-from rngparity.checking.mends import with_mends
-from rngparity.checking.remote import examine_remotely, is_remote
+from rngparity.backends.front_ends import is_jitted
 from rngparity.core.draws import Draw
 from rngparity.core.errors import ParityError, UsageError
 from rngparity.core.wording import describe, unknown
-from rngparity.generators import checked_seed
+from rngparity.generators import checked_seed, guard
 from rngparity.judging.eager_failures import refusal_of
 from rngparity.pinning.executors import as_executor, pinned
 from rngparity.properties import PROPERTIES
 from rngparity.report.accepted import read_accepted
-from rngparity.report.progress import Progress, progress_bar
 from rngparity.report.report import Report
 from rngparity.report.results import ExecutorReport
 from rngparity.running.inputs import Inputs, copy_tensors, inputs_by_call
 from rngparity.running.reference import Reference, failure_in_eager, reference_for
 from rngparity.workers.process import Worker
+
+with guard(None):  # these load Rich, which draws from Python's generator as it is imported
+    from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
+    from rngparity.checking.mends import with_mends
+    from rngparity.checking.remote import examine_remotely, is_remote
+    from rngparity.report.progress import Progress, progress_bar
 
 Executors = Iterable[str | Executor] | str | Executor
 
@@ -53,10 +56,12 @@ def check(
 ) -> Report:
     """Check that executors keep their promises about the random numbers of `fn`.
 
-    Arguments, parameters, gradients, buffers, generators and compile caches are left as they were.
+    Arguments, parameters, gradients, buffers, captured variables, generators and compile caches are left as
+    they were.
 
     Args:
-        fn: A function or an `nn.Module`. It may take and return any pytree.
+        fn: A function or an `nn.Module`. It may take and return any pytree. What is compiled or pinned in
+            it already is checked by the executor "as_compiled", and bypassed under the others.
         args: A tuple, one tensor, or a function from the number of the call (0, 1, 2) to a fresh tuple.
         kwargs: Keyword arguments for `fn`.
         executors: `Executor` objects, or names as `rngparity.executor` takes them. None means every
@@ -77,13 +82,20 @@ def check(
     names, seed = _properties(properties), checked_seed(seed)
     options = CheckOptions(names, seed, bool(require_eager), _timeout(timeout))
     acceptances = () if accepted is None else tuple(read_accepted(accepted, list(PROPERTIES)))
-    chosen, unavailable = _executors(executors, fn)
+    with guard(None):  # a compiler may draw as it is imported
+        chosen, unavailable = _executors(executors, fn)
+    if _is_compiled(fn) and not any(executor.keeps_parts for executor in chosen):
+        raise UsageError(
+            "fn is compiled already: check it as it is with executors=['as_compiled'], or pass the original "
+            "and name the compiler in executors="
+        )
     if pin is not None:
         chosen = [pinned(executor, pin) for executor in chosen]
     inputs: Sequence[Inputs] = inputs_by_call(args, kwargs)
 
     reports: dict[str, ExecutorReport] = {}
     with ExitStack() as stack:
+        stack.enter_context(guard(None))
         progress_of = stack.enter_context(progress_bar(len(chosen) * len(names)))
         inputs = stack.enter_context(_widened(fn, inputs, widen))
         may_fail = any(PROPERTIES[name].if_eager_fails for name in names)
@@ -107,7 +119,7 @@ def check(
                     executor, reports[executor.name], partial(examined, trying)
                 )
         found = () if reference.failure else tuple(reference.recording(reference.base).draws)
-    notes = list(_notes(reference))
+    notes = [*_notes(reference), *_bypass_notes(reference, chosen)]
     if widen is not None:
         notes.append(f"It was checked in {widen}, not in its own dtypes.")
     others = tuple(name for name in PROPERTIES if name not in names)
@@ -179,10 +191,11 @@ def _require_plain_callable(fn: Any) -> None:
         raise UsageError(f"fn must be a function or an nn.Module, not {kind}{fn!r:.80}")
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
         raise UsageError(f"{_name(fn)} is a generator or coroutine function: calling it runs nothing")
-    if (hasattr(fn, "_torchdynamo_orig_callable") and hasattr(fn, "get_compiler_config")) or hasattr(
-        fn, "_lc_cd"
-    ):
-        raise UsageError("fn is compiled already: pass the original, and name the compiler in executors=")
+
+
+def _is_compiled(fn: Any) -> bool:
+    by_dynamo = hasattr(fn, "_torchdynamo_orig_callable") and hasattr(fn, "get_compiler_config")
+    return by_dynamo or is_jitted(fn)
 
 
 def _name(fn: Any) -> str:
@@ -236,6 +249,15 @@ def _notes(reference: Reference) -> Iterator[str]:
     for draw in found:
         if not draw.was_seen:
             yield f"The {draw.generator} generator moved with no draw to account for it (draw {draw.index})."
+
+
+def _bypass_notes(reference: Reference, executors: Sequence[Executor]) -> Iterator[str]:
+    bypassing = [executor.name for executor in executors if not executor.keeps_parts]
+    if reference.parts and bypassing:
+        compilers = "; ".join(dict.fromkeys(part.compiler for part in reference.parts))
+        note = f"The program's own compilation ({compilers}) was bypassed under {', '.join(bypassing)}."
+        is_unchecked = len(bypassing) == len(executors)
+        yield f"{note} The executor as_compiled checks it." if is_unchecked else note
 
 
 @contextmanager

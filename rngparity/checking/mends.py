@@ -54,7 +54,7 @@ def _is_cured(property: str, retried: Outcome, mended: Executor) -> bool:
 
 
 def _candidates(executor: Executor) -> Iterator[tuple[Executor, str]]:
-    if executor.pinned or executor.is_reference:
+    if executor.pinned or executor.is_reference or executor.keeps_parts:
         return
     if executor.remedy is not None:
         yield executor.remedy()

@@ -32,12 +32,14 @@ class PackedCheck:
     Attributes:
         program: The pickled function and inputs, with the executor, which may share objects with them.
         to_cuda: The tensors arrive on the GPU, and it is the default device while the program runs.
+        parts: How many compiled parts the program had before it was pickled.
     """
 
     program: bytes
     options: CheckOptions
     to_cuda: bool
     fails_in_eager: bool
+    parts: int
 
     @classmethod
     def of(
@@ -47,7 +49,7 @@ class PackedCheck:
         subject.captured.restore()
         sources = (subject.fn, executor.compile, executor.compiled)
         program = transfer.dumps((subject.fn, subject.inputs, executor), to_cuda=to_cuda, sources=sources)
-        return cls(program, options, to_cuda, reference.failure is not None)
+        return cls(program, options, to_cuda, reference.failure is not None, len(reference.parts))
 
     def run(self, progress: Progress, on_ready: Callable[[], None] = lambda: None) -> ExecutorReport:
         fn, inputs, executor = transfer.loads(self.program)
@@ -65,6 +67,9 @@ class PackedCheck:
                 where = simulator.DEVICE_NAME if simulator.is_installed() else None
                 reason = f"moved to CUDA, {error}" if self.to_cuda else str(error)
                 return unexamined(executor, self.options, _error(reason), where)
+            if executor.keeps_parts and len(reference.parts) < self.parts:
+                reason = "pickling drops what `Module.compile` has compiled: check it without a timeout"
+                return unexamined(executor, self.options, Outcome(Status.INCONCLUSIVE, reasons=(reason,)))
             return examine(reference, executor, self.options, progress)
 
 

@@ -21,10 +21,12 @@ NAMES = {
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor
+        _swap_tensor_impl
         _get_cudnn_enabled _get_mkldnn_enabled _set_cudnn_enabled _set_mkldnn_enabled""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
         config.use_numpy_random_stream convert_frame._compile convert_frame.compile_lock eval_frame._stance
+        eval_frame._callback_from_stance
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
@@ -40,6 +42,7 @@ NAMES = {
         _get_current_dispatch_mode _pop_mode _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": """CheckpointFunction.apply _checkpoint_without_reentrant_generator
         _checkpoint_without_reentrant_generator_impl""",
+    "thunder": "_recursive_jit_call_warning",
     "thunder.core": """compile_data.get_compile_data langctxs.Languages langctxs.langctx
         devices.Device devices.cpu devices.to_device devices.to_torch_device
         dtypes.dtype dtypes.float32 dtypes.to_dtype dtypes.to_torch_dtype symbol.BoundSymbol symbol.Symbol

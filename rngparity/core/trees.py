@@ -4,10 +4,12 @@ Unlike pytree it enters objects that nobody has registered, such as dataclasses,
 """
 
 import copy
+import gc
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from numbers import Number
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,7 @@ _VALUES = (Tensor, np.ndarray, np.generic, Number, str, bytes)
 _NEVER_ENTERED = (
     *_VALUES, torch.nn.Module, torch.optim.Optimizer, ModuleType, FunctionType, MethodType, type, Enum
 )  # fmt: skip
+_MOST_OBJECTS_SEARCHED = 2**14
 
 
 def _children(node: Any) -> list[tuple[Key, Any]]:
@@ -65,6 +68,24 @@ def walk(tree: Any, path: Path = (), inside: frozenset[int] = frozenset()) -> It
 
 def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for _, leaf in walk(tree) if isinstance(leaf, Tensor)]
+
+
+def hidden_tensors(tree: Any) -> Iterator[tuple[Any, Tensor]]:
+    """The tensors that the tree refers to and `walk` cannot name, as in a set, each with what holds it."""
+    seen = set(map(id, tensors_of(tree)))
+    waiting = deque([(tree, tree)])
+    while waiting and len(seen) < _MOST_OBJECTS_SEARCHED:
+        holder, node = waiting.popleft()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, Tensor):
+            yield holder, node
+        elif isinstance(node, FunctionType):
+            waiting.extend((node, each) for each in (node.__closure__, node.__defaults__))
+        elif not isinstance(node, _NEVER_ENTERED):
+            is_part = node is not tree and type(node) in (tuple, list, dict, CellType)
+            waiting.extend((holder if is_part else node, each) for each in gc.get_referents(node))
 
 
 def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:

@@ -14,6 +14,7 @@ from torch import nn
 from rngparity.backends import requirements
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import is_jitted
+from rngparity.backends.parts import Pin, is_bypassed
 from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
 from rngparity.pinning.common.refusals import checked_streams
 from rngparity.pinning.dynamo.backend import Backend, bare_backend, streams_being_traced
@@ -48,8 +49,11 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str = "eag
             raise ExecutorUnavailable(f"{chosen.name} has no GPU here: {_SIMULATE}")
         chosen, notice = chosen.without_gpu()
         warnings.warn(f"{notice}: {_SIMULATE}", stacklevel=2)
-    compiled = pinned(chosen, streams).compile(fn)
-    call = _dispatcher(fn, _warning_once(compiled, chosen.caveat) if chosen.caveat else compiled, streams)
+    chosen = pinned(chosen, streams)
+    compiled = chosen.compile(fn)
+    if chosen.caveat:
+        compiled = _warning_once(compiled, chosen.caveat)
+    call = _dispatcher(Pin(fn, chosen, compiled), streams)
     if isinstance(fn, nn.Module):
         return cast(Pinnable, _pinned_module(fn, call, executor, streams))
     return cast(Pinnable, wraps(fn)(call))
@@ -102,10 +106,12 @@ def _is_inlined(streams: str) -> bool:
     raise PinError(f"thunder.jit would unpin this function: give it rngparity.pin_transform({streams!r})")
 
 
-def _dispatcher(fn: Callable[..., Any], compiled: Callable[..., Any], streams: str) -> Callable[..., Any]:
+def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
+    fn = made.original  # `backends.parts` finds it in the closure by this name
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(*args: Any, **kwargs: Any) -> Any:
-        return compiled(*args, **kwargs)
+        return (fn if is_bypassed(made, call) else made.compiled)(*args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and _is_inlined(streams):

@@ -74,15 +74,15 @@ def _own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
         return renamed(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[no-any-return]
 
     class Entry(nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, model: nn.Module) -> None:  # no closure: Dynamo keeps classes for good
             super().__init__()
-            self.model = fn
+            self.model = model
 
         @renamed
         def forward(self, /, *args: Any, **kwargs: Any) -> Any:
             return self.model(*args, **kwargs)
 
-    return Entry()
+    return Entry(fn)
 
 
 class PinnedFunction:
@@ -180,6 +180,11 @@ def _coverage(executor: Executor, streams: str, compiled: Any, seen: Observation
 def pinned(executor: Executor, streams: str) -> Executor:
     """The executor, under its own name, with the draws of whatever it compiles pinned."""
     checked_streams(streams)
+    if executor.keeps_parts:
+        raise UsageError(
+            f"{executor.name} compiles nothing itself, so it cannot be pinned: pin the program or its parts "
+            "with rngparity.pin and another executor"
+        )
     if executor.pinned is not None:
         if executor.pinned != streams:
             raise UsageError(f"executor {executor.name!r} is pinned to {executor.pinned} streams already")

@@ -1,10 +1,9 @@
 """Everything that a program touches besides its arguments: kept as it was found, and put back.
 
 A program can reach a model through a closure or a global, so nothing is assumed about where state
-lives. Each object is saved when an eager run first uses it.
+lives. Each tensor is saved when an eager run first uses it.
 """
 
-import copy
 import inspect
 import random
 from collections.abc import Iterator
@@ -16,8 +15,12 @@ from torch import Tensor
 
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
-from rngparity.core.trees import walk
+from rngparity.core.trees import tensors_of, walk
+from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
+from rngparity.running.histories import Histories
+from rngparity.running.inputs import require_covered_device
+from rngparity.running.python_state import PythonState
 from rngparity.tracing.flow import memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
 from rngparity.tracing.recording import generator_name
@@ -53,7 +56,9 @@ class CapturedState:
         self._states: list[object] = []
         self._memory: dict[int, tuple[Tensor, Tensor]] = {}
         self._owners: dict[int, object] = {}
-        self._containers: list[tuple[Any, Any]] = []
+        self._sparse: dict[int, _SparseCopy] = {}
+        self._python, self._histories = PythonState(self._found), Histories()
+        self._arguments: set[int] = set()
         self._saving = False
 
     def notice(self, thing: Any) -> None:
@@ -67,6 +72,8 @@ class CapturedState:
 
     def notice_references(self, fn: Any, inputs: Any) -> None:
         """Save what can be found without running anything. NumPy's generators are found no other way."""
+        self._arguments = set(map(id, tensors_of(inputs)))  # each run gets copies of these
+        program = fn
         roots = [fn, getattr(fn, "__self__", None), getattr(fn, "args", ()), getattr(fn, "keywords", ())]
         fn = getattr(fn, "__func__", fn)
         if inspect.isfunction(fn):
@@ -79,6 +86,7 @@ class CapturedState:
         for _, leaf in walk(inputs):
             if not isinstance(leaf, Tensor):
                 self.notice(leaf)
+        self._python.save((program, inputs))
 
     @property
     def modules(self) -> list[torch.nn.Module]:
@@ -91,12 +99,16 @@ class CapturedState:
 
     def written(self) -> Iterator[SavedTensor]:
         changed = {memory for memory, (now, before) in self._memory.items() if not torch.equal(now, before)}
-        return (saved for saved in self.tensors.values() if memory_of(saved.data) in changed)
+        sparse = {key for key, each in self._sparse.items() if each.is_written}
+        return (s for key, s in self.tensors.items() if key in sparse or memory_of(s.data) in changed)
 
     def reset(self) -> None:
         """Make ready for another run. Generators are left as they are."""
-        for container, contents in self._containers:
-            _refill(container, contents)
+        self._histories.cut_waiting()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._python.restore()
         for now, before in self._memory.values():
             if not torch.equal(now, before):
                 now.copy_(before)
@@ -106,10 +118,12 @@ class CapturedState:
             if saved.tensor.is_leaf:
                 saved.tensor.grad = None if saved.grad is None else saved.grad.clone()
         torch.clear_autocast_cache()
+        for each in self._sparse.values():
+            each.put_back()
 
     def restore(self) -> None:
-        """Leave everything as it was found."""
-        self.reset()
+        """Leave everything as it was found, but for the grad histories, which `release` gives back."""
+        self._reset()
         for generator, state in zip(self.generators, self._states, strict=True):
             set_state(generator, state)
         for saved in self.tensors.values():
@@ -117,6 +131,13 @@ class CapturedState:
                 saved.tensor.requires_grad_(saved.requires_grad).grad = saved.grad
             if saved.version is not None:  # or a backward pass that the caller has yet to run would refuse
                 torch._C._autograd._unsafe_set_version_counter((saved.tensor,), (saved.version,))
+
+    def release(self) -> None:
+        """Leave everything as it was found. No run may follow."""
+        try:
+            self.restore()
+        finally:
+            self._histories.give_back()
 
     def _save(self, thing: Any) -> None:
         if isinstance(thing, Tensor):
@@ -134,6 +155,9 @@ class CapturedState:
             raise ProgramError("the model has lazy parameters: call it once before checking it")
         if id(tensor) in self.tensors or tensor.is_meta:
             return
+        require_covered_device(tensor.device, "the function uses a tensor")
+        if not tensor.is_leaf:
+            self._histories.cut_later(tensor)
         grad = tensor.grad if tensor.is_leaf else None
         version = None if tensor.is_inference() else tensor._version
         self.tensors[id(tensor)] = SavedTensor(tensor, tensor.data, tensor.requires_grad, grad, version)
@@ -142,10 +166,11 @@ class CapturedState:
         if memory_of(tensor) not in self._memory and tensor.layout == torch.strided:
             now = _bytes_of(tensor)
             self._memory[memory_of(tensor)] = (now, now.clone())
+        elif tensor.layout != torch.strided and version is not None:
+            self._sparse[id(tensor)] = _SparseCopy(tensor, tensor.detach().clone(), version)
 
     def _save_owner(self, owner: torch.nn.Module | torch.optim.Optimizer) -> None:
         self._owners[id(owner)] = owner
-        self._save_container(vars(owner), depth=3)
         if isinstance(owner, torch.nn.Module):
             for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
                 taken = name in self._names.values()
@@ -155,13 +180,17 @@ class CapturedState:
         else:
             held = tensors_in([owner.param_groups, list(owner.state.values())])
         for thing in (*held, *vars(owner).values()):
-            self._save(thing)
+            # An output that a module has kept from an earlier call is nothing that it trains.
+            if not isinstance(thing, Tensor) or not self._histories.has_one(thing):
+                self._save(thing)
+        self._python.save(owner)
 
-    def _save_container(self, container: Any, depth: int) -> None:
-        if isinstance(container, dict | list | set):
-            self._containers.append((container, copy.copy(container)))
-            for item in _items(container) if depth > 1 else ():
-                self._save_container(item, depth - 1)
+    def _found(self, thing: Any) -> None:
+        """A tensor that is merely within reach may never be used, so its memory is not saved yet."""
+        if not isinstance(thing, Tensor):
+            self._save(thing)
+        elif id(thing) not in self._arguments:
+            self._histories.cut(thing)
 
 
 def _attributes(thing: Any) -> list[Any]:
@@ -172,16 +201,34 @@ def _attributes(thing: Any) -> list[Any]:
     return list(getattr(thing, "__dict__", {}).values())
 
 
-def _items(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if list(map(id, _items(container))) == list(map(id, _items(contents))):
-        return  # an untouched dict keeps the version that compilers guard on
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
-
-
 def _same_view(a: Tensor, b: Tensor) -> bool:
-    return a.layout != torch.strided or a.is_nested or (memory_of(a), a.shape) == (memory_of(b), b.shape)
+    if a.layout != torch.strided or a.is_nested:
+        return True
+    first, second = ((memory_of(t), t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (a, b))
+    return first == second
+
+
+@dataclass
+class _SparseCopy:
+    """A sparse tensor has no one storage to compare, so a write shows only in its version."""
+
+    tensor: Tensor
+    copy: Tensor
+    version: int
+
+    @property
+    def is_written(self) -> bool:
+        return self.tensor._version != self.version
+
+    def put_back(self) -> None:
+        if not self.is_written:
+            return
+        try:
+            with torch.no_grad():
+                self.tensor.copy_(self.copy)
+        except RuntimeError as error:
+            raise ProgramError(
+                f"the function writes to a captured {self.tensor.layout} tensor, which cannot be restored "
+                f"({describe(error)}): pass it as an argument"
+            ) from error
+        self.version = self.tensor._version

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rngparity.core.errors import ProgramError, UsageError
-from rngparity.core.trees import map_tensors
+from rngparity.core.trees import map_tensors, tensors_of
 from rngparity.generators import guard
 from rngparity.tracing.flow import is_dense, memory_of
 
@@ -17,8 +17,23 @@ VARYING_CALLS = 3
 """How many calls an `args` function is asked for: enough for a compiler to turn to dynamic shapes."""
 
 
+def require_covered_device(device: torch.device, what: str) -> None:
+    """The generators of any other device would be neither seeded nor restored."""
+    if device.type not in ("cpu", "cuda"):
+        raise ProgramError(
+            f"{what} on the device {device.type!r}, which rngparity does not cover: use the CPU or CUDA"
+        )
+
+
 def inputs_by_call(args: Any, kwargs: Any, calls: int = VARYING_CALLS) -> list[Inputs]:
     """The inputs of call 0, 1...; just one if `args` is not a function."""
+    inputs = _inputs_by_call(args, kwargs, calls)
+    for tensor in tensors_of(inputs):
+        require_covered_device(tensor.device, "an argument is a tensor")
+    return inputs
+
+
+def _inputs_by_call(args: Any, kwargs: Any, calls: int) -> list[Inputs]:
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(isinstance(k, str) for k in kwargs)):
         raise UsageError(f"kwargs must be a dict with string keys, not {type(kwargs).__name__}")
     if not callable(args) or isinstance(args, torch.nn.Module):

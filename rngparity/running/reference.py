@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from rngparity.compat.dynamo import forced_eager
+from rngparity.backends.parts import Bypass, CompiledPart, PartFinder
 from rngparity.core.blame import Raised, own_code, under_test
 from rngparity.core.errors import HarnessError, ProgramError
 from rngparity.core.evidence import Evidence
-from rngparity.core.trees import Path, output_paths, outputs_of, tensors_of
+from rngparity.core.trees import Path, hidden_tensors, output_paths, outputs_of, tensors_of
 from rngparity.core.wording import describe
-from rngparity.running.inputs import Inputs
+from rngparity.running.inputs import Inputs, require_covered_device
 from rngparity.running.isolation import functions_running
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
 from rngparity.running.variants import Grad
@@ -51,6 +51,7 @@ class Reference:
         modes: The grad modes in which eager can run the program; `refusals` has the others.
         paths: Where each output lies in the result.
         failure: What eager raises, if it runs in no grad mode. There is then nothing to record.
+        parts: What the user has compiled or pinned in the program. These runs bypass it.
     """
 
     def __init__(self, subject: Subject, seed: int, first_mode_only: bool) -> None:
@@ -60,10 +61,14 @@ class Reference:
         self.refusals: dict[Grad, str] = {}
         self.failure: BaseException | None = None
         self.memo = Memo()
+        self.parts: list[CompiledPart] = []
+        self._finder, self._bypass = PartFinder(), Bypass(())
         self._codes: set[CodeType] = set()
         self._recordings: dict[tuple[Grad, int, int], Recording] = {}
         self._runs: dict[tuple[Grad, int, int], list[Run]] = {}
         self._discover(first_mode_only)
+        self.parts = self._finder.parts()
+        self._bypass = Bypass(self.parts)
 
     @property
     def base(self) -> Grad:
@@ -72,7 +77,8 @@ class Reference:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        return functions_running(self._codes, self.subject.fn)
+        wrappers = {wrapper for part in self.parts for wrapper in part.wrappers}
+        return [f for f in functions_running(self._codes, self.subject.fn) if f not in wrappers]
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -97,13 +103,13 @@ class Reference:
     def in_a_row(self, grad: Grad, seed: int, count: int, call: int = 0) -> list[Run]:
         """Successive calls after one seeding."""
         if len(self._runs.get((grad, seed, call), ())) < count:
-            with self.subject.starting(seed):
+            with self._starting(seed):
                 runs = [self.subject.observe(self._invoke(), Conditions(grad, call)) for _ in range(count)]
             self._runs[grad, seed, call] = runs
         return self._runs[grad, seed, call][:count]
 
     def run_under(self, start: Start, conditions: Conditions, forward: Context = nullcontext) -> Run:
-        with self.subject.starting(start):
+        with self._starting(start):
             return self.subject.observe(self._invoke(forward), conditions)
 
     def replay(
@@ -120,14 +126,34 @@ class Reference:
             conditions = replace(conditions, backward=replay.backward)
         return self.run_under(start, conditions, replay.forward), replay
 
-    def _invoke(self, forward: Context = nullcontext) -> Invoke:
+    @contextmanager
+    def _starting(self, start: Start) -> Iterator[None]:
+        """The bypass outlasts the call, since a checkpoint calls a part again in the backward pass."""
+        with self.subject.starting(start), self._bypass.active():
+            yield
+
+    def _invoke(self, forward: Context = nullcontext, *, vets: bool = False) -> Invoke:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
-            with forced_eager(), forward():  # the program may compile its parts
+            with self._finder.running_eagerly(), forward():
                 result = under_test(self.subject.fn, *args, **kwargs)
+            if vets:
+                self._vet(result, (args, kwargs))
             self.paths = self.paths or output_paths(result)
             return outputs_of(result), Evidence()
 
         return invoke
+
+    def _vet(self, result: Any, inputs: Inputs) -> None:
+        """Refuse a result that could not be compared in full."""
+        for tensor in tensors_of(result):
+            require_covered_device(tensor.device, "the function returns a tensor")
+        known = {*self.subject.captured.tensors, *map(id, tensors_of(inputs))}
+        for holder, tensor in hidden_tensors(result):
+            if id(tensor) not in known:
+                raise ProgramError(
+                    f"the function returns a tensor inside a {type(holder).__name__}, where it cannot be "
+                    "reached: return it in a tuple, a list, a dict or an attribute"
+                )
 
     def _record(self, grad: Grad, call: int, seed: int) -> Recording:
         captured = self.subject.captured
@@ -135,15 +161,17 @@ class Reference:
 
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
             recorder.flow.adopt(tensors_of((args, kwargs)))
-            outputs, evidence = self._invoke(recorder.running)(args, kwargs)
+            outputs, evidence = self._invoke(recorder.running, vets=True)(args, kwargs)
             recorder.finish(outputs, self.subject.side_effects((args, kwargs)))
             return outputs, evidence
 
         try:
-            with self.subject.starting(seed):
+            with self._starting(seed):
                 self.subject.observe(invoke, Conditions(grad, call))
         finally:
             self._codes |= recorder.recording.codes
+        for recorded in recorder.recording.kernels.values():
+            require_covered_device(recorded.kernel.device, f"{recorded.draw} is made")
         return recorder.recording
 
     def _discover(self, first_mode_only: bool) -> None:

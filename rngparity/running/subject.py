@@ -126,7 +126,7 @@ class Subject:
                 self.captured.notice_references(self.fn, self.inputs)
                 yield
             finally:
-                self.captured.restore()
+                self.captured.release()
 
     @contextmanager
     def starting(self, start: Start) -> Iterator[None]:

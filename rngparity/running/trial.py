@@ -1,7 +1,7 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import FrontEnd, Request
+from rngparity.backends.parts import Bypass
+from rngparity.compat.dynamo import forced_eager
 from rngparity.compat.thunder_stalls import stalls_refused
 from rngparity.core.blame import Raised, under_test
 from rngparity.core.draws import Site
@@ -54,15 +56,34 @@ class CompiledVariant:
     ) -> None:
         self.variant, self.watching = variant, False
         self._executor, self._isolation = executor, Isolation(reference.functions)
+        self._subject, self._has_parts = reference.subject, bool(reference.parts)
+        self._bypass = Bypass(() if executor.keeps_parts else reference.parts)
         recording = partial(reference.recording, variant.grad)
         fn, paths = reference.subject.fn, reference.paths
         if variant.program is not None and variant.outputs is not None:
             fn = replace(variant.program).fn  # a function of its own, on whose code Dynamo keeps its cache
             paths = dict(zip(variant.outputs, output_paths(variant.program.outputs).values(), strict=True))
         request = Request(fn, paths, variant.outputs, variant.exposure, recording)
-        with self._isolation.active():
+        with self._isolation.active(), self._bypass.active():
             self.compiled = front_end.compile(executor.compile, request)
         self._exposure_of_graphs = variant.exposure if self.compiled.uses_dynamo else None
+
+    def observe(self, conditions: Conditions) -> Run:
+        """One call, with its backward pass, in which a checkpoint may call a compiled part again."""
+        with self._around_parts():
+            return self._subject.observe(self, conditions)
+
+    @contextmanager
+    def _around_parts(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._has_parts:
+                stack.enter_context(self._isolation.active())
+                stack.enter_context(self._bypass.active())
+                if self._executor.around_parts is not None:
+                    stack.enter_context(self._executor.around_parts(self.compiled.function))
+                if self._executor.is_reference:  # the program may compile anew in each call
+                    stack.enter_context(forced_eager())
+            yield
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
         compiled, executor = self.compiled, self._executor
@@ -70,7 +91,8 @@ class CompiledVariant:
             inputs = zip(args, self.variant.program.inputs, strict=True)
             args = tuple(arg if declared.requires_grad else arg.detach() for arg, declared in inputs)
         with ExitStack() as stack:
-            stack.enter_context(self._isolation.active())
+            if not self._has_parts:
+                stack.enter_context(self._isolation.active())
             seen = stack.enter_context(observing(self._exposure_of_graphs))
             cuts = stack.enter_context(executor.record_segments()) if executor.record_segments else None
             if self.watching:
@@ -114,6 +136,8 @@ class Trial:
         localizes: bool = True,
         on_compile: Callable[[Variant], None] = lambda _: None,
     ) -> None:
+        if executor.for_parts is not None:
+            executor = executor.for_parts(executor, reference.parts)
         self.reference, self.executor = reference, executor
         self.every_cause, self.localizes = every_cause, localizes
         self.held_to_eager = require_eager or executor.matches_eager
@@ -194,7 +218,7 @@ class Trial:
             # An executor that cannot take a function with more outputs may still be watched.
             with suppress(Raised), subject.starting(seed):
                 compiled = CompiledVariant(self.reference, self.executor, variant, if_opaque)
-                subject.observe(compiled, conditions)
+                compiled.observe(conditions)
                 self._compiled[variant] = compiled
                 return
         with subject.starting(seed):
@@ -220,7 +244,7 @@ class Trial:
             raise self._failures[key]
         try:
             with stalls_refused():
-                return self.reference.subject.observe(self._compile(variant), conditions)
+                return self._compile(variant).observe(conditions)
         except OverBudget:
             raise
         except Exception as error:

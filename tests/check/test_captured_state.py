@@ -1,0 +1,217 @@
+"""All that a program touches is seen and left as it was, or else refused."""
+
+import collections
+import dataclasses
+import gc
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import rngparity
+
+X = torch.linspace(1, 2, 128)
+STEPS = 0
+
+
+def check(fn, args=X, *, properties=("replay",), executor="dynamo"):
+    return rngparity.check(fn, args, executors=[executor], properties=properties, try_mends=False)
+
+
+@dataclasses.dataclass
+class Schedule:
+    step: int = 0
+
+
+class Slotted:
+    __slots__ = ("last", "step")
+
+    def __init__(self):
+        self.step = 0
+
+
+class Counting(nn.Module):
+    instances_called = 0
+
+    def __init__(self):
+        super().__init__()
+        self.schedule = Schedule()
+
+    def forward(self, x):
+        global STEPS
+        STEPS += 1
+        Counting.instances_called += 1
+        self.schedule.step += 1
+        return F.dropout(x) * (STEPS + Counting.instances_called + self.schedule.step)
+
+
+def test_the_variables_of_a_closure_and_of_its_helpers():
+    calls, log, recent, counts = 0, [], collections.deque(maxlen=2), np.zeros(2)
+
+    def count():
+        nonlocal calls
+        calls += 1
+
+    def fn(x):
+        count()
+        log.append(calls)
+        recent.append(calls)
+        counts[0] += 1
+        return F.dropout(x) * (calls + len(log) + len(recent) + counts[0])
+
+    assert check(fn, executor="eager").status("eager", "replay") == "pass"
+    assert (calls, log, list(recent), counts.tolist()) == (0, [], [], [0, 0])
+
+
+def test_globals_class_attributes_and_a_modules_objects():
+    model = Counting()
+    assert check(model).ok
+    assert (STEPS, Counting.instances_called, model.schedule.step) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("kind", [Schedule, Slotted])
+def test_an_argument_that_holds_no_tensor(kind):
+    def fn(x, state):
+        state.step += 1
+        state.last = x
+        return F.dropout(x) * state.step
+
+    state = kind()
+    assert check(fn, (X, state), executor="eager").status("eager", "replay") == "pass"
+    assert state.step == 0 and not hasattr(state, "last")
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda tensor: lambda: tensor, weakref.ref], ids=["closure", "out of reach"]
+)
+def test_a_tensor_with_a_history_keeps_it(hold):
+    w = torch.randn(128, requires_grad=True)
+    v = w.exp()
+    get, node = hold(v), v.grad_fn
+    report = check(lambda x: F.dropout(x * get()), properties=["backward"], executor="aot_eager")
+    assert report.ok, report
+    assert w.grad is None and v.grad_fn is node
+    v.sum().backward()
+    assert w.grad.equal(v.detach())
+
+
+def test_the_gradient_of_a_tensor_with_a_history_is_judged():
+    v = torch.randn(128, requires_grad=True).exp()
+    is_wrong = iter(())
+
+    def fn(x):
+        return F.dropout(x * (Doubling.apply(v) if next(is_wrong, False) else v))
+
+    def wrong(fn):
+        def run(x):
+            nonlocal is_wrong
+            is_wrong = iter([True])
+            return fn(x)
+
+        return run
+
+    assert check(fn, properties=["backward", "values"], executor=rngparity.Executor("wrong", wrong)).findings
+
+
+def test_a_training_step_does_not_reach_the_callers_graph():
+    w = torch.randn(128, requires_grad=True)
+    v = w.exp()
+
+    def step(x, get):
+        loss = F.dropout(x * get()).sum()
+        loss.backward()
+        return loss.detach()
+
+    assert len(rngparity.draws(lambda x: step(x, lambda: v), X)) == 1
+    hidden = weakref.ref(v)
+    with pytest.raises(rngparity.ProgramError, match="grad history"):
+        rngparity.draws(lambda x: step(x, hidden), X)
+    assert w.grad is None
+    v.sum().backward()
+
+
+def test_a_history_that_cannot_be_cut_is_refused():
+    v = torch.randn(128, requires_grad=True).exp()
+    v.retain_grad()
+    with pytest.raises(rngparity.ProgramError, match="retains its gradient"):
+        check(lambda x: F.dropout(x * v))
+
+
+def test_a_sparse_tensor_is_restored():
+    table = torch.eye(4).to_sparse()
+    rngparity.draws(lambda x: F.dropout(x) * table.mul_(2).to_dense().sum(), X)
+    assert table.to_dense().equal(torch.eye(4))
+
+
+@pytest.mark.parametrize(
+    ("hide", "holder"),
+    [(lambda t: {t}, "set"), (lambda t: lambda: t, "function"), (lambda t: (t for _ in "a"), "generator")],
+)
+def test_an_output_that_cannot_be_reached_is_refused(hide, holder):
+    with pytest.raises(rngparity.ProgramError, match=f"inside a {holder}"):
+        check(lambda x: (x * 2, hide(F.dropout(x))))
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu", "meta"])
+def test_an_argument_on_another_device_is_refused(device):
+    mode = FakeTensorMode()
+    tensor = mode.fake_tensor_converter.from_meta_and_device(
+        mode, torch.empty(4, device="meta"), torch.device(device, 0)
+    )
+    with pytest.raises(rngparity.UsageError, match=f"device '{device}'"):
+        check(lambda batch: F.dropout(batch["x"]), ({"x": tensor},))
+
+
+def test_a_buffer_on_another_device_is_refused():
+    class Elsewhere(torch.Tensor):
+        device = torch.device("xpu")
+
+    model = nn.Dropout()
+    model.register_buffer("scale", torch.ones(1).as_subclass(Elsewhere))
+    with pytest.raises(rngparity.UsageError, match="device 'xpu'"):
+        check(model)
+
+
+@pytest.mark.parametrize(
+    ("executor", "wrap"),
+    [
+        ("aot_eager", lambda model: model),
+        ("aot_eager", lambda model: lambda x: model(x)),
+        ("aot_eager+pin_philox", lambda model: model),
+        ("as_compiled", lambda model: torch.compile(model, backend="aot_eager")),
+    ],
+)
+def test_a_checked_model_is_freed(executor, wrap):
+    model = nn.Sequential(nn.Linear(128, 128), nn.Dropout())
+    weight = weakref.ref(model[0].weight)
+    report = check(wrap(model), properties=["replay", "backward"], executor=executor)
+    del model
+    for _ in range(3):
+        gc.collect()
+    assert report.ok and weight() is None
+
+
+def test_the_first_check_of_a_process_leaves_pythons_generator():
+    script = """
+import random, torch, rngparity
+before = random.getstate()
+rngparity.check(torch.nn.Dropout(), torch.ones(8), executors=["dynamo"], properties=["replay"])
+assert random.getstate() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
