@@ -8,7 +8,6 @@ from pkgutil import resolve_name
 from typing import Any, Literal, NamedTuple
 
 from rngparity.backends.front_ends import DETECTED, Compile, FrontEnd
-from rngparity.backends.parts import CompiledPart
 from rngparity.backends.stream_models import ANY_STREAMS, Style
 from rngparity.compat.released import moved_names
 from rngparity.core.errors import UsageError
@@ -47,7 +46,7 @@ class Executor:
         remedy: Gives a form of it with stable streams, and the call that makes that. It precedes `pin`.
         without_gpu: Gives what `pin` uses in its place where there is no GPU, and a sentence that says so.
         caveat: What `pin` should warn of after the first call, from the callable that `compile` returned.
-        for_parts: Takes the executor, and gives its form for a program with these compiled parts.
+        for_parts: Takes the executor, and gives its form for a program with these `CompiledPart`s.
         around_parts: Opens a block, from the callable that `compile` returned, in which those parts run.
             Without it they are bypassed.
         built_in: Its row in the registry, which only this package reads.
@@ -71,7 +70,7 @@ class Executor:
     without_gpu: "Callable[[], tuple[Executor, str]] | None" = None
     caveat: Callable[[Any], str | None] | None = None
     spelling: Spelling | None = None
-    for_parts: "Callable[[Executor, Sequence[CompiledPart]], Executor] | None" = None
+    for_parts: "Callable[[Executor, Sequence[Any]], Executor] | None" = None
     around_parts: Callable[[Any], AbstractContextManager[None]] | None = None
     built_in: str | None = None
 

@@ -13,16 +13,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch._dynamo import eval_frame
 
+from rngparity.backends.executor import Executor
 from rngparity.compat.dynamo import forced_eager
 from rngparity.compat.patches import patched, replaced, shared
 from rngparity.core.blame import is_harness
-
-if TYPE_CHECKING:
-    from rngparity.backends.executor import Executor
 
 # `torch.cond` and its like call `torch.compile` themselves, in eager too.
 _TORCHS_OWN = ("torch._higher_order_ops", "torch.nn.attention")
@@ -33,7 +31,7 @@ class Pin:
     """One call of `pin`. `compiled` is what the pinned `executor` made of `original`."""
 
     original: Callable[..., Any]
-    executor: "Executor"
+    executor: Executor
     compiled: Callable[..., Any]
 
 

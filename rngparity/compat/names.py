@@ -17,7 +17,7 @@ INTERNAL_PACKAGES = ("thunder.core", "thunder.executors", "thunder.extend", "tor
 NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
-        _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch""",
+        _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor

@@ -1,11 +1,11 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +27,8 @@ from rngparity.running.variants import Variant
 from rngparity.tracing.dynamo import Observation, observing
 from rngparity.tracing.kernels import KernelCall, watching_streams
 from rngparity.tracing.replay import align
+
+T = TypeVar("T")
 
 MAX_COMPILES = 40
 """For one executor, whatever the number of draws and outputs. A check that finds nothing needs far fewer."""
@@ -145,11 +147,25 @@ class Trial:
         self.baseline = Variant(reference.base)
         self.uncompiled: dict[Variant, str] = {}
         self.compiles: list[Variant] = []
-        self.memo = Memo()
+        self._memo = Memo()
         self._on_compile = on_compile
         self._compiled: dict[Variant, CompiledVariant] = {}
         self._failures: dict[tuple[Variant, int], Crash | HarnessError] = {}
         self._runs: dict[tuple[Variant, int, int], list[Run]] = {}
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Shares a costly result between properties. Each hears if the runs behind it were not compiled."""
+
+        def noting() -> tuple[T, dict[Variant, str]]:
+            earlier, self.uncompiled = self.uncompiled, {}
+            try:
+                return compute(), self.uncompiled
+            finally:
+                self.uncompiled = earlier | self.uncompiled
+
+        result, uncompiled = self._memo(key, noting)
+        self.uncompiled |= uncompiled
+        return result
 
     def for_probe(self, reference: Reference) -> "Trial":
         """A trial of another program, which shares this one's executor and its budget of compiles."""

@@ -108,7 +108,7 @@ def test_it_is_held_to_eager_if_its_backend_is():
     ids=["plain", "pinned to eager", "cond"],
 )
 def test_with_nothing_compiled_it_is_inconclusive(make):
-    assert check(make(), "replay").status("as_compiled", "replay") == "inconclusive"
+    assert check(make(), "replay", "fresh", "independence").statuses_that_count == {"inconclusive"}
 
 
 def test_with_compilation_switched_off_it_is_inconclusive():
