@@ -9,6 +9,7 @@ import torch
 
 from rngparity import simulator
 from rngparity.backends.executor import Executor
+from rngparity.compare.distance import identical
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.blame import Raised
 from rngparity.core.draws import Draw
@@ -60,7 +61,33 @@ def obstacle(reference: Reference, executor: Executor, options: CheckOptions) ->
             "randomness that rngparity cannot reset"
         )
         return Outcome(Status.INCONCLUSIVE, reasons=(reason,))
+    if reference.memo(_seeds_from_own_state, lambda: _seeds_from_own_state(reference)):
+        reason = (
+            "the function sets a generator itself, and its variables decide what the next call gives. "
+            "rngparity resets them before each call, so frozen numbers would not show: pass the seed as an "
+            "argument, or keep a torch.Generator"
+        )
+        return Outcome(Status.INCONCLUSIVE, reasons=(reason,))
     return None
+
+
+def _seeds_from_own_state(reference: Reference) -> bool:
+    """Whether an output repeats from call to call only because the program's variables are reset."""
+    grad, seed = reference.base, reference.seed
+    recording = reference.recording(grad)
+    if not recording.reseeded:
+        return False
+    first, second = (run.values for run in reference.in_a_row(grad, seed, 2))
+    reference.run_under(seed, Conditions(grad))
+    with reference.subject.captured.carrying_python():
+        try:
+            carried = reference.run_under(seed, Conditions(grad)).values
+        except Raised:  # it cannot be called twice, so no second call can be stale
+            return False
+    return any(
+        identical(first[name], second.get(name)) and not identical(first[name], carried.get(name))
+        for name in recording.random_values
+    )
 
 
 def _is_reproducible(reference: Reference) -> bool:

@@ -7,6 +7,7 @@ lives. Each tensor is saved when an eager run first uses it.
 import inspect
 import random
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,7 @@ class CapturedState:
         self._sparse: dict[int, _SparseCopy] = {}
         self._python, self._histories = PythonState(self._found), Histories()
         self._arguments: set[int] = set()
-        self._saving = False
+        self._saving = self._carries_python = False
 
     def notice(self, thing: Any) -> None:
         """Save `thing` if it is state, and new."""
@@ -105,10 +106,15 @@ class CapturedState:
     def reset(self) -> None:
         """Make ready for another run. Generators are left as they are."""
         self._histories.cut_waiting()
-        self._reset()
+        if not self._carries_python:
+            self._python.restore()
+        self._reset_tensors()
 
-    def _reset(self) -> None:
-        self._python.restore()
+    def carrying_python(self) -> AbstractContextManager[None]:
+        """A block in which each run finds the Python state as the last one left it."""
+        return replaced(self, "_carries_python", True)
+
+    def _reset_tensors(self) -> None:
         for now, before in self._memory.values():
             if not torch.equal(now, before):
                 now.copy_(before)
@@ -123,7 +129,8 @@ class CapturedState:
 
     def restore(self) -> None:
         """Leave everything as it was found, but for the grad histories, which `release` gives back."""
-        self._reset()
+        self._python.restore()
+        self._reset_tensors()
         for generator, state in zip(self.generators, self._states, strict=True):
             set_state(generator, state)
         for saved in self.tensors.values():

@@ -87,6 +87,20 @@ def test_an_argument_that_holds_no_tensor(kind):
     assert state.step == 0 and not hasattr(state, "last")
 
 
+@pytest.mark.parametrize(("stride", "expected"), [(1, "inconclusive"), (0, "pass")])
+def test_a_seed_that_comes_from_a_variable_is_never_taken_for_a_constant(stride, expected):
+    step = 0
+
+    def fn(x):
+        nonlocal step
+        step += 1
+        torch.manual_seed(step * stride)
+        return F.dropout(x)
+
+    assert check(fn, properties=["fresh"], executor="eager").status("eager", "fresh") == expected
+    assert step == 0
+
+
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
