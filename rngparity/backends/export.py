@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import TORCH_CALLS
 from rngparity.backends.stream_models import TORCH_STREAMS
+from rngparity.core.blame import own_code
+from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Coverage
-from rngparity.core.trees import walk
+from rngparity.core.trees import Path, walk
 from rngparity.core.wording import count
 from rngparity.tracing.dynamo import Observation
 from rngparity.tracing.flow import is_dense
@@ -32,14 +34,14 @@ class _Entry(torch.nn.Module):
 
 
 class _Captured(TorchFunctionMode):
-    """Notes the real tensors with grad among the fake ones of a trace."""
+    """Notes the real tensors among the fake ones of a trace."""
 
     def __init__(self) -> None:
         super().__init__()
         self.tensors: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.tensors |= {id(t): t for t in tensors_in((args, kwargs)) if is_dense(t) and t.requires_grad}
+        self.tensors |= {id(t): t for t in tensors_in((args, kwargs)) if is_dense(t)}
         return func(*args, **(kwargs or {}))
 
 
@@ -52,12 +54,18 @@ class _Exported:
         self._graphs: dict[Hashable, Any] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        modes = (torch.is_grad_enabled(), *(module.training for module in self._entry.modules()))
-        key = (modes, *((path, _signature(leaf)) for path, leaf in walk((args, kwargs))))
+        key = self._key(args, kwargs)
         if key not in self._graphs:
             self._graphs[key] = self._export(args, kwargs)
         self.ops = sum(is_call(node) and node.op != "call_module" for node in self._graphs[key].graph.nodes)
         return self._graphs[key](*args, **kwargs)
+
+    @own_code()
+    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        modes = (torch.is_grad_enabled(), *(module.training for module in self._entry.modules()))
+        firsts: dict[int, Path] = {}  # one tensor that is passed twice is exported as one input
+        leaves = [(path, leaf, firsts.setdefault(id(leaf), path)) for path, leaf in walk((args, kwargs))]
+        return modes, *((path, _signature(leaf, first)) for path, leaf, first in leaves)
 
     def _export(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = torch.export.export(self._entry, args, kwargs, strict=False).module()
@@ -65,15 +73,23 @@ class _Exported:
         for node in module.graph.find_nodes(op="get_attr"):
             path, _, name = node.target.rpartition(".")
             constant = getattr(module.get_submodule(path), name)
-            for tensor in self._entry.captured.tensors.values():
-                if isinstance(constant, Tensor) and constant.is_set_to(tensor):
-                    setattr(module.get_submodule(path), name, tensor)
+            captured = self._entry.captured.tensors.values()
+            if not isinstance(constant, Tensor) or any(constant is tensor for tensor in captured):
+                continue
+            aliases = [tensor for tensor in captured if constant.is_set_to(tensor)]
+            trained = [tensor for tensor in aliases if tensor.requires_grad]
+            if trained and len(aliases) > 1:
+                raise UsageError(
+                    "export cannot tell a captured tensor with grad from one that shares its memory"
+                )
+            if trained:
+                setattr(module.get_submodule(path), name, trained[0])
         return module
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any, first_seen: Path) -> Hashable:
     if isinstance(leaf, Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device, leaf.requires_grad, first_seen
     return repr(leaf)
 
 

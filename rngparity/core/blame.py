@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 _OURS = f"{_PACKAGE}/"
 _PROGRAMS_TO_CHECK = tuple(f"{_PACKAGE / name}/" for name in ("suite", "cli", "verification"))
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, StopIteration)
-"""Torch's kernels raise none of these, so one that begins in our frame is not merely passing through it."""
+"""Torch's kernels raise none of these, so if one of our frames raised it, the bug is ours."""
 
 
 class Raised(Exception):

@@ -1,13 +1,16 @@
-"""The one walker of a program's arguments and results. What it names, it also copies.
+"""The one walker of a program's arguments and results. Naming and copying tensors both use it.
 
 Unlike pytree it enters objects that nobody has registered, such as dataclasses, so no tensor goes unseen.
 """
 
 import copy
+import gc
+from collections import UserString, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
+from logging import Logger
 from numbers import Number
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,17 +33,37 @@ Path = tuple[Key, ...]
 _VALUES = (Tensor, np.ndarray, np.generic, Number, str, bytes)
 # Modules and optimizers are state that the program shares with its caller, and not data that it is given.
 _NEVER_ENTERED = (
-    *_VALUES, torch.nn.Module, torch.optim.Optimizer, ModuleType, FunctionType, MethodType, type, Enum
+    *_VALUES, torch.nn.Module, torch.optim.Optimizer, ModuleType, FunctionType, MethodType, type, Enum,
+    Logger, UserString,
 )  # fmt: skip
+_MOST_OBJECTS_SEARCHED = 2**14
 
 
 def _children(node: Any) -> list[tuple[Key, Any]]:
     if isinstance(node, _NEVER_ENTERED):
         return []
-    if isinstance(node, Mapping):
-        return [(Key(False, key), value) for key, value in node.items()]
-    if isinstance(node, Sequence):
-        return [(Key(False, position), value) for position, value in enumerate(node)]
+    if not isinstance(node, Mapping | Sequence):
+        return _attributes(node)
+    items = _items(node)
+    # Attributes that only store or mirror the items, as a Hugging Face output's do, are not named again.
+    attributes = _attributes(node)
+    named = {id(tensor) for _, item in items for tensor in _direct_tensors(item)} if attributes else set()
+    return items + [each for each in attributes if not named.issuperset(map(id, _direct_tensors(each[1])))]
+
+
+def _direct_tensors(value: Any) -> list[Tensor]:
+    """Through plain containers only, as another object may refer back to the one that holds it."""
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _items(node: Any) -> list[tuple[Key, Any]]:
+    pairs = (
+        node.items() if isinstance(node, Mapping) else enumerate(node) if isinstance(node, Sequence) else ()
+    )
+    return [(Key(False, key), value) for key, value in pairs]
+
+
+def _attributes(node: Any) -> list[tuple[Key, Any]]:
     slots = [
         name
         for base in type(node).__mro__
@@ -67,6 +90,24 @@ def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for _, leaf in walk(tree) if isinstance(leaf, Tensor)]
 
 
+def hidden_tensors(tree: Any) -> Iterator[tuple[Any, Tensor]]:
+    """The tensors that the tree refers to and `walk` cannot name, as in a set, each with what holds it."""
+    seen = set(map(id, tensors_of(tree)))
+    waiting = deque([(tree, tree)])
+    while waiting and len(seen) < _MOST_OBJECTS_SEARCHED:
+        holder, node = waiting.popleft()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, Tensor):
+            yield holder, node
+        elif isinstance(node, FunctionType):
+            waiting.extend((node, each) for each in (node.__closure__, node.__defaults__))
+        elif not isinstance(node, _NEVER_ENTERED):
+            is_part = node is not tree and type(node) in (tuple, list, dict, CellType)
+            waiting.extend((holder if is_part else node, each) for each in gc.get_referents(node))
+
+
 def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """A copy of the tree with each tensor replaced, once however often it occurs.
 
@@ -86,16 +127,21 @@ def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:
             return pytree.tree_map(visit, node, is_leaf=lambda child: child is not node)
         if not tensors_of(node):
             return node
+        if isinstance(node, MappingProxyType):
+            return MappingProxyType(visit(dict(node)))
         try:
             twin = copy.copy(node)
             if twin is node:
                 raise TypeError("its copy is the object itself")
             done[id(node)] = node, twin
-            for key, child in _children(node):
-                if key.is_attribute:
-                    object.__setattr__(twin, key.name, visit(child))  # a frozen dataclass allows no other way
-                else:
+            for key, child in _attributes(node):
+                object.__setattr__(twin, key.name, visit(child))  # a frozen dataclass allows no other way
+            for key, child in _items(node):
+                if twin[key.name] is child and visit(child) is not child:  # no attribute holds it
                     twin[key.name] = visit(child)
+                    if node[key.name] is not child:
+                        node[key.name] = child
+                        raise TypeError("its copy shares its items")
         except TypeError as error:
             raise UsageError(
                 f"a {type(node).__name__} among the arguments holds tensors, and cannot be copied ({error}): "

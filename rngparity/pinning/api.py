@@ -14,6 +14,7 @@ from torch import nn
 from rngparity.backends import requirements
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import is_jitted
+from rngparity.backends.parts import Pin, is_bypassed
 from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
 from rngparity.pinning.common.refusals import checked_streams
 from rngparity.pinning.dynamo.backend import Backend, bare_backend, streams_being_traced
@@ -24,13 +25,14 @@ Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
 _SIMULATE = "to use the simulated device, start the script with `rngparity simulate`"
 
 
-def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str = "eager") -> Pinnable:
+def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str | None = None) -> Pinnable:
     """`fn` compiled by `executor`, with random numbers that are the same under every executor.
 
     Args:
         fn: A function or an `nn.Module`. A pinned module shares all its state with the original.
-        executor: The name of a built-in executor, or an `Executor`.
-        streams: "eager" for the very numbers of eager PyTorch, or "philox" for numbers that fuse.
+        executor: A name as `rngparity.executor` takes it, or an `Executor`.
+        streams: "eager" for the very numbers of eager PyTorch, or "philox" for numbers that fuse. None
+            means those of the executor's own pin, as in "inductor+pin_philox", or else "eager".
 
     Raises:
         PinError: From a call, if a draw cannot be pinned.
@@ -42,14 +44,18 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str = "eag
     if hasattr(fn, "get_compiler_config") or is_jitted(fn):
         raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
     chosen = as_executor(executor)
+    streams = (chosen.pinned or "eager") if streams is None else streams
     pinned(chosen, streams)  # a name whose pin contradicts `streams` is refused, whatever stands in below
     if chosen.device == "cuda" and not requirements.has_gpu():
         if chosen.without_gpu is None:
             raise ExecutorUnavailable(f"{chosen.name} has no GPU here: {_SIMULATE}")
         chosen, notice = chosen.without_gpu()
         warnings.warn(f"{notice}: {_SIMULATE}", stacklevel=2)
-    compiled = pinned(chosen, streams).compile(fn)
-    call = _dispatcher(fn, _warning_once(compiled, chosen.caveat) if chosen.caveat else compiled, streams)
+    chosen = pinned(chosen, streams)
+    compiled = chosen.compile(fn)
+    if chosen.caveat:
+        compiled = _warning_once(compiled, chosen.caveat)
+    call = _dispatcher(Pin(fn, chosen, compiled), streams)
     if isinstance(fn, nn.Module):
         return cast(Pinnable, _pinned_module(fn, call, executor, streams))
     return cast(Pinnable, wraps(fn)(call))
@@ -102,10 +108,12 @@ def _is_inlined(streams: str) -> bool:
     raise PinError(f"thunder.jit would unpin this function: give it rngparity.pin_transform({streams!r})")
 
 
-def _dispatcher(fn: Callable[..., Any], compiled: Callable[..., Any], streams: str) -> Callable[..., Any]:
+def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
+    fn = made.original  # `backends.parts` finds it in the closure by this name
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(*args: Any, **kwargs: Any) -> Any:
-        return compiled(*args, **kwargs)
+        return (fn if is_bypassed(made, call) else made.compiled)(*args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and _is_inlined(streams):

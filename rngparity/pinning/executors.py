@@ -43,7 +43,7 @@ def _force_eager(eager: bool) -> None:
 
 @contextmanager
 def stance(eager: bool) -> Iterator[None]:
-    """A block in which `torch.compile` runs eagerly, lest it draw its own numbers, or may compile a pin."""
+    """If `eager`, compiled functions run eagerly in the block, lest they draw numbers of their own."""
     with ExitStack() as stack:
         if eager != hasattr(_thread, "forcing"):
             _force_eager(eager)
@@ -74,22 +74,22 @@ def _own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
         return renamed(lambda *args, **kwargs: fn(*args, **kwargs))  # type: ignore[no-any-return]
 
     class Entry(nn.Module):
-        def __init__(self) -> None:
+        def __init__(self, model: nn.Module) -> None:  # no closure: Dynamo keeps classes for good
             super().__init__()
-            self.model = fn
+            self.model = model
 
         @renamed
         def forward(self, /, *args: Any, **kwargs: Any) -> Any:
             return self.model(*args, **kwargs)
 
-    return Entry()
+    return Entry(fn)
 
 
 class PinnedFunction:
     """A function that an executor has compiled with pinned draws.
 
     Attributes:
-        own: What the executor's `compile` returned, or for one that is given graphs, last returned.
+        own: What the executor's `compile` returned. If it compiles graph by graph, the last that ran.
         jitted: Under `thunder.jit`, the function before it was pinned.
     """
 
@@ -180,6 +180,11 @@ def _coverage(executor: Executor, streams: str, compiled: Any, seen: Observation
 def pinned(executor: Executor, streams: str) -> Executor:
     """The executor, under its own name, with the draws of whatever it compiles pinned."""
     checked_streams(streams)
+    if executor.keeps_parts:
+        raise UsageError(
+            f"{executor.name} compiles nothing itself, so it cannot be pinned: pin the program or its parts "
+            "with rngparity.pin and another executor"
+        )
     if executor.pinned is not None:
         if executor.pinned != streams:
             raise UsageError(f"executor {executor.name!r} is pinned to {executor.pinned} streams already")

@@ -67,7 +67,7 @@ def _by_faulty_line(findings: Sequence[Finding]) -> list[list[Finding]]:
     groups: list[list[Finding]] = []
     for finding in findings:
         own = (group for group in groups if group[0].executor == finding.executor)
-        if group := next((g for g in own if any(f.source_lines & finding.source_lines for f in g)), None):
+        if group := next((g for g in own if any(f.source_lines() & finding.source_lines() for f in g)), None):
             group.append(finding)
         else:
             groups.append([finding])

@@ -98,7 +98,6 @@ class Finding:
     def as_problem(self) -> Problem:
         return Problem(self.property, self.cause, self.message, frozenset(draw.op for draw in self.draws))
 
-    @property
     def source_lines(self) -> set[tuple[str, int]]:
         return {(draw.file, draw.line) for draw in self.draws}
 

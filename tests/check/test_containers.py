@@ -1,5 +1,7 @@
 """One walker names the tensors in arguments and results, and copies them."""
 
+import collections
+import types
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
@@ -114,3 +116,47 @@ def test_a_buffer_whose_name_begins_with_output_is_not_taken_for_one():
         recording = reference.recording(reference.base)
     assert "output.running_mean" in recording.sources
     assert recording.live_returning(["output 0"]) == {0}
+
+
+class Stored(collections.abc.MutableMapping):
+    """Its shallow copy shares `held`."""
+
+    def __init__(self, held):
+        self.held = held
+
+    def __getitem__(self, key):
+        return self.held[key]
+
+    def __setitem__(self, key, value):
+        self.held[key] = value
+
+    def __delitem__(self, key):
+        del self.held[key]
+
+    def __iter__(self):
+        return iter(self.held)
+
+    def __len__(self):
+        return len(self.held)
+
+
+@pytest.mark.parametrize("kind", [Stored, types.MappingProxyType, collections.UserDict])
+def test_any_mapping_is_copied_and_left_as_it_was(kind):
+    x = torch.ones(8)
+    batch = kind({"x": x, "name": collections.UserString("a")})
+    options = {"executors": [broken.honest], "properties": ["replay"]}
+    assert rngparity.check(lambda b: b["x"].add_(1) * torch.rand(8), (batch,), **options).ok
+    assert batch["x"] is x and x.equal(torch.ones(8))
+
+
+def test_a_tensor_beside_the_items_of_an_output_is_seen():
+    class Result(dict):
+        pass
+
+    def fn(x):
+        result = Result(plain=x + 1)
+        result.noise = torch.rand_like(x)
+        return result
+
+    options = {"executors": [broken.rewinding], "properties": ["fresh"], "try_mends": False}
+    assert rngparity.check(fn, torch.ones(8), **options).status("rewinding", "fresh") == "fail"

@@ -51,6 +51,10 @@ def test_pin_takes_a_name_with_the_same_streams_and_refuses_one_with_others():
         expected = rngparity.pin(unused_first, "eager", "philox")(X)
         guard.rewind()
         assert torch.equal(rngparity.pin(unused_first, "dynamo+pin_philox", "philox")(X), expected)
+    with rngparity.guard(0):
+        by_name = rngparity.pin(unused_first, "dynamo+pin_philox")(X)
+    with rngparity.guard(0):
+        assert torch.equal(by_name, rngparity.pin(unused_first, "dynamo", "philox")(X))
     with pytest.raises(rngparity.UsageError, match="pinned to philox streams already"):
         rngparity.pin(unused_first, "dynamo+pin_philox", "eager")
 

@@ -81,3 +81,22 @@ def test_its_pins_give_the_numbers_and_gradients_of_pinned_eager(streams):
         return outputs, torch.autograd.grad(sum(outputs).sum(), x)
 
     torch.testing.assert_close(results("export"), results("eager"))
+
+
+def test_one_tensor_passed_twice_is_another_export():
+    exported = rngparity.executor("export").compile(lambda a, b: a + 2 * b)
+    x, y = torch.ones(4), torch.zeros(4)
+    assert (exported(x, x).tolist(), exported(x, y).tolist()) == ([3] * 4, [1] * 4)
+
+
+def test_a_detached_alias_of_a_captured_weight_raises_no_alarm():
+    weight = torch.randn(12, requires_grad=True)
+    target = weight.detach()
+    report = rngparity.check(
+        lambda x: x * weight + target * x,
+        torch.ones(8, 12),
+        executors=["export"],
+        properties=["values"],
+        try_mends=False,
+    )
+    assert not report.findings, report

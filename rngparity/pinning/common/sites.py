@@ -182,7 +182,7 @@ class _TracedForExport(TorchDispatchMode):
 
 @contextmanager
 def _seen_by_modes() -> Iterator[None]:
-    """`torch.export` records a call before any dispatch mode sees it. Here it records what the modes run."""
+    """`torch.export` would record a random call before our modes could replace it. This delays it."""
     if not torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling():
         yield
         return
