@@ -50,6 +50,7 @@ class Executor:
         around_parts: Opens a block, from the callable that `compile` returned, in which those parts run.
             Without it they are bypassed.
         built_in: Its row in the registry, which only this package reads.
+        has_options: It is a built-in one with options, so its name alone does not make it.
     """
 
     name: str
@@ -73,6 +74,7 @@ class Executor:
     for_parts: "Callable[[Executor, Sequence[Any]], Executor] | None" = None
     around_parts: Callable[[Any], AbstractContextManager[None]] | None = None
     built_in: str | None = None
+    has_options: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -99,7 +101,8 @@ class Executor:
     @property
     def in_advice(self) -> str:
         """How it stands as an argument of a call that a report advises."""
-        return f'"{self.name}"' if self.name == self.built_in else f"<the executor {self.name!r}>"
+        is_named = self.name == self.built_in and not self.has_options
+        return f'"{self.name}"' if is_named else f"<the executor {self.name!r}>"
 
     @property
     def keeps_parts(self) -> bool:

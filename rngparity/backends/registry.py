@@ -93,7 +93,7 @@ def unpinned_executor(name: ExecutorName, label: str, options: dict[str, Any]) -
         inspect.signature(make).bind(label, **options)
     except TypeError:
         raise UsageError(f"{name.base} does not take the options {', '.join(options)}") from None
-    return replace(make(label, **options), built_in=name.base)
+    return replace(make(label, **options), built_in=name.base, has_options=bool(options))
 
 
 def _imported(path: str) -> Executor:

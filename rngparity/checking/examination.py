@@ -115,19 +115,21 @@ def examine(
     device = device_name(reference)
     trial = Trial(reference, executor, require_eager=options.require_eager, on_compile=progress.compiling)
     outcomes: dict[str, Outcome] = {}
+    results: dict[str, PropertyResult] = {}
     earlier: list[tuple[Topic, Finding]] = []
     for name in sorted(options.properties, key=lambda name: PROPERTIES[name].topic is Topic.ARITHMETIC):
-        result = PropertyResult(trial, name, PROPERTIES[name].topic, device, tuple(earlier))
+        result = results[name] = PropertyResult(trial, name, PROPERTIES[name].topic, device, tuple(earlier))
         PROPERTIES[name].judge(trial, result)
         outcomes[name] = result.outcome()
         earlier += [(PROPERTIES[name].topic, finding) for finding in outcomes[name].findings]
         progress.finished(name, outcomes[name])
 
+    findings = [finding for _, finding in earlier]
     coverage, left = _coverage(trial)
     unmodelled = simulator.take_unmodelled_draws()
     return ExecutorReport(
         executor.name,
-        {name: outcomes[name] for name in options.properties},
+        {name: results[name].doubted(outcomes[name], findings) for name in options.properties},
         executor.is_reference,
         device,
         coverage,
@@ -135,7 +137,7 @@ def examine(
         len(trial.compiles),
         {str(variant): tuple(tuple(map(str, f)) for f in cuts) for variant, cuts in trial.cuts().items()},
         tuple(f"eager's {op} is seeded here, but its numbers are not a GPU's" for op in unmodelled),
-        _has_own_numbers(trial, [finding for _, finding in earlier]),
+        _has_own_numbers(trial, findings),
     )
 
 

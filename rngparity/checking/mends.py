@@ -24,8 +24,10 @@ def with_mends(executor: Executor, report: ExecutorReport, examine: Examine) -> 
     for mended, call in _candidates(executor):
         if not waiting:
             break
-        retried = examine(mended, waiting).outcomes
-        cured = {name for name in waiting if _is_cured(name, retried[name], mended)}
+        retried = examine(mended, waiting)
+        cured = {
+            name for name in waiting if retried.compiles and _is_cured(name, retried.outcomes[name], mended)
+        }
         for name in cured:
             findings = tuple(
                 replace(finding, mend=finding.mend or call) for finding in outcomes[name].findings
@@ -48,9 +50,8 @@ def _may_lie_in_torchs_streams(finding: Finding) -> bool:
 
 def _is_cured(property: str, retried: Outcome, mended: Executor) -> bool:
     """Where eager's numbers were asked for, stable ones of another kind are no mend."""
-    return retried.status.is_ok and (
-        mended.matches_eager or PROPERTIES[property].topic is not Topic.EAGERS_STREAMS
-    )
+    needs_eagers = PROPERTIES[property].topic is Topic.EAGERS_STREAMS
+    return retried.status.is_ok and (mended.matches_eager or not needs_eagers)
 
 
 def _candidates(executor: Executor) -> Iterator[tuple[Executor, str]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -72,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
     )
     if options.accept_new:
         add_accepted(options.accepted, report.program, report.new_findings)
-        report = report.accepting(options.accepted)
+        report = replace(report, accepted=()).accepting(options.accepted)
     print(report)
     for path, render in ((options.json, report.to_json), (options.html, report.to_html)):
         if path is not None:

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     for name in BUILT_IN:
         if reason := unavailable_reason(name):
             show(name, f"unavailable: {reason}")
-        elif options.quick:
+        elif options.quick or not BUILT_IN[name].listed:
             show(name, "available")
         else:
             failure = _failure(name)

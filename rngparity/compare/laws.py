@@ -22,7 +22,7 @@ from rngparity.tracing.catalogue import Arguments
 from rngparity.tracing.kernels import KernelCall
 
 FINE_CELLS, COARSE_CELLS = 2**21, 16
-"""Equally likely cells of a continuous law: for float32 and float64, and for values with fewer bits."""
+"""The most and the fewest equally likely cells of a continuous law. Rounding decides how many it has."""
 _TAILS = 2.0 ** -np.arange(2, 21)
 QUANTILES = np.unique([*_TAILS, *(1 - _TAILS), *np.arange(1, 16) / 16])
 UNKNOWN = -1
@@ -40,6 +40,7 @@ class Numbers:
         cells: For a law with many outcomes, which of `cell_count` equally likely ones each element is.
         below: For a continuous law, how many values lie below each of `QUANTILES`.
         impossible: In words, the values that the law cannot give.
+        is_relative: The coins compare each value with an honest one, so equal values need not give equal coins.
     """
 
     call: int
@@ -52,6 +53,11 @@ class Numbers:
     below: NDArray[np.intp] | None = None
     impossible: str | None = None
     is_mask: bool = False
+    is_relative: bool = False
+
+    @property
+    def is_permutation(self) -> bool:
+        return self.draw.op == "randperm"
 
     @property
     def symbols(self) -> NDArray[Any]:
@@ -107,6 +113,7 @@ _DISTRIBUTION_FUNCTIONS: dict[str, Callable[[Tensor, Arguments], Tensor]] = {
     **dict.fromkeys(("randn", "randn_like", "normal"), _normal),
     "log_normal": lambda x, a: _normal(x.log(), a),
     "exponential": lambda x, a: -torch.expm1(-a["lambd"] * x),
+    "_standard_gamma": lambda x, a: torch.special.gammainc(_wide(a["self"]), x),
     "cauchy": lambda x, a: 0.5 + torch.atan((x - a["median"]) / a["sigma"]) / math.pi,
 }
 
@@ -114,7 +121,7 @@ _DISTRIBUTION_FUNCTIONS: dict[str, Callable[[Tensor, Arguments], Tensor]] = {
 def has_independent_elements(kernel: KernelCall) -> bool:
     """Near enough, as a permutation's are. A weighted sample's without replacement are not."""
     if kernel.name == "multinomial":
-        return bool(kernel.arguments["replacement"])
+        return bool(kernel.arguments["replacement"]) or kernel.arguments["num_samples"] == 1
     return kernel.kernel.family != "hidden" and kernel.name != "_sample_dirichlet"
 
 
@@ -128,7 +135,7 @@ def numbers_of(
         redraw: Gives an honest stream with the same parameters, for a law that has no formula here.
     """
     dtype, family = draw.dtype or stream.dtype, kernel.kernel.family
-    values = _wide(stream.real * math.sqrt(2) if stream.is_complex() and family == "normal" else stream.real)
+    values = _real(stream, kernel)
     eps = torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
     is_unknown = values.isnan() & (family in ("mask", "slopes"))
     if family == "mask":
@@ -136,6 +143,8 @@ def numbers_of(
     else:
         low, high = _support(kernel, dtype)
         possible, allowed = values.isfinite() & (values >= low) & (values < high), f"in [{low:g}, {high:g})"
+    if kernel.name in _DISTRIBUTION_FUNCTIONS and dtype.is_floating_point:
+        is_unknown |= _is_beyond_the_dtype(values, kernel, torch.finfo(dtype))
     strays = values[~possible & ~is_unknown]
     impossible = f"has values that are not {allowed}, such as {strays[0]:g}" if len(strays) else None
     if kernel.name == "randperm" and len(values.unique()) < len(values):
@@ -147,14 +156,48 @@ def numbers_of(
         return numbers(_coded(values, possible, np.int8), chance, max(eps / 2, 1e-6), is_mask=True)
     if kernel.name in _DISTRIBUTION_FUNCTIONS:
         return _continuous(numbers, kernel, values, possible, eps)
-    if kernel.name in _INTEGERS and 2 <= high - low <= min(2**24, 1 / (eps or 1e-9)):
-        count = int(high - low)
-        heads, cells = _coded(values - low < count // 2, possible, np.int8), _coded(values - low, possible)
-        return numbers(heads, count // 2 / count, count / 2**31, cells, count)  # a remainder's slight bias
+    if kernel.name in _INTEGERS and 2 <= high - low < math.inf and (high - low) * eps <= 1:
+        count = min(int(high - low), FINE_CELLS)
+        cells = (values - low) * count / (high - low)
+        heads, bias = _coded(cells < count // 2, possible, np.int8), min((high - low) / 2**31, 0.07)
+        return numbers(heads, count // 2 / count, bias, _coded(cells, possible), count)  # that of a remainder
+    if kernel.name == "multinomial":
+        return _categories(numbers, kernel.arguments["self"], values, possible)
     # Two draws from one law are exchangeable: unless they tie, either is as likely to be the smaller.
-    other = _wide(redraw().real)
+    other = _real(redraw(), kernel)
     is_apart = possible & ~torch.isclose(values, other, rtol=4 * eps, atol=0)
-    return numbers(_coded(values < other, is_apart, np.int8), slack=4 * eps)
+    return numbers(_coded(values < other, is_apart, np.int8), slack=4 * eps, is_relative=True)
+
+
+def _real(stream: Tensor, kernel: KernelCall) -> Tensor:
+    """A complex number is two real ones. Those of a normal one share its variance."""
+    if not stream.is_complex():
+        return _wide(stream)
+    parts, mean = _wide(torch.view_as_real(stream)), kernel.arguments.get("mean", 0)
+    if kernel.kernel.family != "normal":
+        return parts
+    centre = torch.view_as_real(mean.cpu()) if isinstance(mean, Tensor) and mean.is_complex() else _wide(mean)
+    return (parts - centre) * math.sqrt(2) + centre
+
+
+def _is_beyond_the_dtype(values: Tensor, kernel: KernelCall, limits: torch.finfo) -> Tensor:
+    """The infinities and zeros of a law that really reaches so far, as Cauchy's does in float16."""
+
+    def rank(x: float) -> Tensor:
+        return _DISTRIBUTION_FUNCTIONS[kernel.name](_wide(x), kernel.arguments).nan_to_num()
+
+    overflows = values.isinf() & (1 - rank(limits.max) > 1e-12)
+    return overflows | (values == 0) & (limits.tiny > 1e-10)
+
+
+def _categories(
+    numbers: Callable[..., Numbers], weights: Tensor, values: Tensor, possible: Tensor
+) -> Numbers:
+    """The coin is whether the category is among the first ones, which have about half of the weight."""
+    shares = _wide(weights).cumsum(-1) / _wide(weights).sum(-1, keepdim=True)
+    last = (shares - 0.5).abs().argmin(-1, keepdim=True)
+    chance, slack = shares.gather(-1, last).expand_as(values), max(1e-4, 2 * torch.finfo(weights.dtype).eps)
+    return numbers(_coded(values <= last, possible, np.int8), chance.numpy(), slack)
 
 
 def _continuous(
@@ -168,7 +211,8 @@ def _continuous(
     width = (rank(values * (1 + eps)) - rank(values * (1 - eps))).abs()
     known = possible & (width < 0.1) & ranks.isfinite()
     coarsest = max(eps, float(width[known].max()) if known.any() else 0.0)
-    count = FINE_CELLS if coarsest * FINE_CELLS <= 1 else COARSE_CELLS
+    finest = max(COARSE_CELLS, 2 ** int(-math.log2(4 * coarsest)))  # each holds about as many values
+    count = FINE_CELLS if coarsest * FINE_CELLS <= 1 else finest
     cells = _coded((ranks.nan_to_num() * count).clamp(0, count - 1), known)
     below = np.searchsorted(np.sort(ranks[known].numpy()), QUANTILES)
     return numbers(_coded(ranks < 0.5, known, np.int8), 0.5, 2 * coarsest, cells, count, below)

@@ -30,6 +30,7 @@ from rngparity.core.wording import count
 _MOST_SORTED = 2**22
 """Beyond so many, runs are sampled by their content, so that both uses of one are still kept together."""
 _MOST_CORRELATED = 2**21
+_CELLS_OF_A_WIDE_FLOAT = 2**14
 _HASH_BASE = 0x9E3779B97F4A7C15
 _CELL_DISCOUNT = 0.85
 """Of a cell's surprisal. Rounding makes the cells of a 16-bit draw somewhat unequal."""
@@ -53,7 +54,7 @@ def reuse(pool: Sequence[Numbers], rate: float = FALSE_ALARM_RATE) -> list[Flaw]
 
 def detectable_run(pool: Sequence[Numbers], own: Sequence[Numbers]) -> int | None:
     """How many numbers in a row of one draw, whose calls are `own`, must be used twice for that to show."""
-    if any(np.size(each.chance) > 1 for each in own):
+    if any(np.size(each.chance) > 1 or each.is_relative for each in own):
         return None
     chances = np.array([own[0].chance, 1 - own[0].chance], float).ravel().clip(1e-15, 1)
     surprisals = _cell_surprisal(own[0]) + 0 * chances if own[0].cell_count else -np.log(chances)
@@ -100,8 +101,8 @@ def _orders(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     return list({tuple(d for d in order if shape[d] > 1): order for order in orders[::-1]}.values())[::-1]
 
 
-def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[Any, Any]:
-    """The start and hash of each shortest stretch that is too unlikely to occur again by chance."""
+def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[Any, Any, Any]:
+    """The start, end and hash of each shortest stretch that is too unlikely to occur again by chance."""
     if numbers.cells is not None:
         surprisal = np.full(numbers.heads.shape, _cell_surprisal(numbers))
     else:
@@ -117,7 +118,8 @@ def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[A
     powers, inverses = (_powers(base, len(symbols)) for base in (_HASH_BASE, pow(_HASH_BASE, -1, 2**64)))
     terms = (symbols.astype(np.int64) + 2).astype(np.uint64) * powers
     sums = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
-    return starts, (sums[ends[starts]] - sums[starts]) * inverses[starts] + np.uint64(numbers.cell_count)
+    ends = ends[starts]
+    return starts, ends, (sums[ends] - sums[starts]) * inverses[starts] + np.uint64(numbers.cell_count)
 
 
 def _powers(base: int, length: int) -> Any:
@@ -131,19 +133,21 @@ def _runs(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     ]
     columns = []
     for view, (at, _, order) in enumerate(views):
-        starts, hashes = _windows(pool[at], order, needed)
+        starts, ends, hashes = _windows(pool[at], order, needed)
         kept = (hashes >> np.uint64(32)) % sampling == 0
-        columns.append((hashes[kept], starts[kept], np.full(kept.sum(), view)))
-    hashes, starts, owners = map(np.concatenate, zip(*columns, strict=True))
+        columns.append((hashes[kept], starts[kept], ends[kept], np.full(kept.sum(), view)))
+    hashes, starts, ends, owners = map(np.concatenate, zip(*columns, strict=True))
     by_hash = np.argsort(hashes, kind="stable")
     (equal,) = np.nonzero(np.diff(hashes[by_hash]) == 0)
     equal = equal[by_hash[equal + 1].argsort()]  # so that each pair's earliest repeat is the one named
     firsts, seconds = by_hash[equal], by_hash[equal + 1]
     _, distinct = np.unique(owners[firsts] * len(views) + owners[seconds], return_index=True)
     for first, second in zip(firsts[distinct], seconds[distinct], strict=True):
-        (a, a_order, _), (b, b_order, _) = views[owners[first]], views[owners[second]]
+        (a, a_order, a_dims), (b, b_order, b_dims) = views[owners[first]], views[owners[second]]
+        earlier = pool[a].symbols.transpose(a_dims).flat[starts[first] : ends[first]]
+        later = pool[b].symbols.transpose(b_dims).flat[starts[second] : ends[second]]
         # A tensor shares elements with its own transpose, so that match would prove nothing.
-        if a == b and a_order != b_order:
+        if (a == b and a_order != b_order) or not np.array_equal(earlier, later):
             continue
         how = ", transposed," if a_order != b_order else ""
         text = f"{_named(pool[b])}, from position {starts[second]:,}, repeats{how} {_named(pool[a])}"
@@ -177,16 +181,18 @@ def _coarseness(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
 
 
 def _excesses(pool: Sequence[Numbers], rate: float) -> Iterator[_Excess]:
-    pool = [each for each in pool if each.cell_count == FINE_CELLS]
-    if not pool:
-        return
+    for cells in sorted({each.cell_count for each in pool if each.cell_count >= _CELLS_OF_A_WIDE_FLOAT}):
+        alike = [each for each in pool if each.cell_count == cells and not each.is_permutation]
+        yield from _excesses_among(alike, cells, needed_evidence(len(pool) ** 2, rate)) if alike else ()
+
+
+def _excesses_among(pool: Sequence[Numbers], cells: int, needed: float) -> Iterator[_Excess]:
     sizes = np.array([each.known.sum() for each in pool], float)
-    expected = (np.triu(np.outer(sizes, sizes), 1) + np.diag(sizes * (sizes - 1) / 2)) / FINE_CELLS
+    expected = (np.triu(np.outer(sizes, sizes), 1) + np.diag(sizes * (sizes - 1) / 2)) / cells
     pairs = _equal_pairs([each.symbols[each.known] for each in pool])
     places: dict[tuple[Draw, Draw, int], list[tuple[int, int]]] = defaultdict(list)
     for (i, a), (j, b) in itertools.combinations_with_replacement(enumerate(pool), 2):
         places[a.draw, b.draw, b.call - a.call].append((i, j))
-    needed = needed_evidence(len(pool) ** 2, rate)
     for group in places.values():
         found, chance = (sum(table[place] for place in group) for table in (pairs, expected))
         surplus = found - _PAIRS_OF_ONE_COINCIDENCE
@@ -219,6 +225,7 @@ def _equal_pairs(cells: Sequence[Any]) -> Any:
 
 def _correlations(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     """Each draw's calls end to end, then all the draws: a fault that recurs adds up at one shift."""
+    pool = [each for each in pool if not each.is_permutation]  # whose elements exclude one another
     groups = list(by_draw(pool).values())
     centred = {
         id(each): coins for group in groups for each, coins in zip(group, _centred(group), strict=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from rngparity.report.limits import DetectionLimits
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
-from rngparity.tracing.catalogue import Given, canonical
+from rngparity.tracing.catalogue import SELU_SATURATION, Given, canonical
 from rngparity.tracing.decompositions import DECOMPOSITIONS
 from rngparity.tracing.kernels import KernelDraw
 from rngparity.tracing.replay import OnReplayedDraw
@@ -51,31 +51,33 @@ class StreamPool:
     limits: Sequence[DetectionLimits] = ()
 
 
-def live_draws(trial: Trial, grad: Grad, seed: int | None = None) -> set[Draw]:
+def live_draws(trial: Trial, grad: Grad, inputs: int = 0, seed: int | None = None) -> set[Draw]:
     """Torch's draws that have elements and can reach a value."""
-    recording = trial.reference.recording(grad, 0, seed)
+    recording = trial.reference.recording(grad, inputs, seed)
     draws = (recording.draws[index] for index in recording.live())
     return {draw for draw in draws if draw.is_torchs and 0 not in draw.shape}
 
 
-def pool_of(trial: Trial, grad: Grad) -> StreamPool | None:
-    """None if the streams of some call could not be established."""
+def pool_of(trial: Trial, grad: Grad, inputs: int = 0) -> StreamPool | None:
+    """`inputs` chooses among the check's arguments. None if some call's streams could not be established."""
 
     def make() -> StreamPool | None:
-        calls, base = _successive_calls(trial), trial.baseline.grad
-        own = _runs(partial(trial.in_a_row, Variant(grad)), calls)
-        if _are_alike(own, _runs(partial(trial.reference.in_a_row, grad), calls)):
+        calls, base = _successive_calls(trial, inputs), trial.baseline.grad
+        own = _runs(partial(trial.in_a_row, Variant(grad), call=inputs), calls)
+        if _are_alike(own, _runs(partial(trial.reference.in_a_row, grad, call=inputs), calls)):
             return StreamPool(len(calls), is_eagers=True)
-        if grad is not base and _are_alike(own, _runs(partial(trial.in_a_row, trial.baseline), calls)):
-            return pool_of(trial, base)
+        if grad is not base and _are_alike(
+            own, _runs(partial(trial.in_a_row, Variant(base), call=inputs), calls)
+        ):
+            return pool_of(trial, base, inputs)
         with not_judged(trial):
-            return _pool(trial, Variant(grad), calls)
+            return _pool(trial, Variant(grad), inputs, calls)
 
-    return trial.memo((pool_of, grad), make)
+    return trial.memo((pool_of, grad, inputs), make)
 
 
-def _successive_calls(trial: Trial) -> list[Call]:
-    draws = trial.reference.recording(trial.baseline.grad).draws
+def _successive_calls(trial: Trial, inputs: int) -> list[Call]:
+    draws = trial.reference.recording(trial.baseline.grad, inputs).draws
     size = max(1, sum(torch.Size(draw.shape).numel() for draw in draws))
     count = min(max(_NUMBERS_WANTED // size, FEWEST_CALLS), MOST_CALLS)
     return [(trial.reference.seed, nth) for nth in range(count)]
@@ -93,16 +95,17 @@ def _are_alike(runs: Sequence[Run], others: Sequence[Run]) -> bool:
     )
 
 
-def _pool(trial: Trial, variant: Variant, calls: Sequence[Call]) -> StreamPool | None:
+def _pool(trial: Trial, variant: Variant, inputs: int, calls: Sequence[Call]) -> StreamPool | None:
     reference = trial.reference
     choices = [calls]
-    if reference.recording(variant.grad).steered:  # a later call may take a path that was not recorded
+    if reference.recording(
+        variant.grad, inputs
+    ).steered:  # a later call may take a path that was not recorded
         choices.append([(reference.nth_seed(n), 0) for n in range(len(calls))])
     for calls in choices:
         for find in (recover_streams, exposed_streams):
-            if (hypothesis := find(trial, variant)) and (
-                numbers := _confirmed(hypothesis, calls)
-            ) is not None:
+            hypothesis = find(trial, variant, inputs)
+            if hypothesis and (numbers := _confirmed(hypothesis, calls)) is not None:
                 return _judged(hypothesis, calls, numbers)
     return None
 
@@ -110,7 +113,7 @@ def _pool(trial: Trial, variant: Variant, calls: Sequence[Call]) -> StreamPool |
 def _confirmed(hypothesis: StreamHypothesis, calls: Sequence[Call]) -> list[Numbers] | None:
     collector = _Collector(hypothesis)
     if hypothesis.exposed is not None:
-        _runs(partial(hypothesis.trial.in_a_row, hypothesis.exposed), calls)
+        _runs(partial(hypothesis.trial.in_a_row, hypothesis.exposed, call=hypothesis.call), calls)
     for number, (seed, nth) in enumerate(calls):
         streams = hypothesis.confirmed(seed, nth, on_stream=collector.listener(number, seed))
         # Wrong arithmetic spoils a replay, but not the streams of an exposure that changed nothing.
@@ -125,12 +128,13 @@ def _judged(hypothesis: StreamHypothesis, calls: Sequence[Call], numbers: list[N
     if flaws:
         numbers = _without_the_programs_own(hypothesis, calls, numbers)
         flaws = _flaws(numbers, FALSE_ALARM_RATE)
-    draws, limits = by_draw(numbers), []
+    flawed = {draw for flaw in flaws for draw in flaw.draws}
+    draws, limits = by_draw(each for each in numbers if each.draw not in flawed), []
     for draw, own in draws.items():
         counts = Marginals(own, len(draws))
         found = counts.detectable_rate, counts.detectable_stuck, detectable_run(numbers, own)
         limits.append(DetectionLimits(draw.index, len(own), *found))
-    unjudged = live_draws(hypothesis.trial, hypothesis.variant.grad) - draws.keys()
+    unjudged = live_draws(hypothesis.trial, hypothesis.variant.grad, hypothesis.call) - draws.keys()
     limits += [DetectionLimits(draw.index, 0, None, None, None) for draw in unjudged]
     return StreamPool(len(calls), flaws=flaws, limits=sorted(limits, key=lambda each: each.draw))
 
@@ -150,16 +154,20 @@ def _without_the_programs_own(
 ) -> list[Numbers]:
     """Leave out what eager draws from a state that it has used before, and draws with a flaw in eager too."""
     reference, grad = hypothesis.trial.reference, hypothesis.variant.grad
-    control = _Collector(StreamHypothesis(hypothesis.trial, hypothesis.variant))
-    for number, run in enumerate(_runs(partial(reference.in_a_row, grad), calls)):
+    control = _Collector(replace(hypothesis, schedule=None, exposed=None))
+    for number, run in enumerate(_runs(partial(reference.in_a_row, grad, call=hypothesis.call), calls)):
         seed = calls[number][0]
         hear = control.listener(number, seed)
-        reference.replay(run.start, Conditions(grad), hypothesis.recording(seed), {}, on_stream=hear)
+        reference.replay(
+            run.start, Conditions(grad, hypothesis.call), hypothesis.recording(seed), {}, on_stream=hear
+        )
         control.finish_call()
     firsts = set(control.first_uses.values())
     eagers = [each for each in control.numbers if (each.call, each.draw) in firsts]
     repeats = {(each.call, each.draw) for each in control.numbers} - firsts
-    odd = {draw for flaw in _flaws(eagers, _CONTROL_RATE) for draw in flaw.draws}
+    odd: set[Draw] = set()
+    while flaws := _flaws([each for each in eagers if each.draw not in odd], _CONTROL_RATE):
+        odd.update(draw for flaw in flaws for draw in flaw.draws)
     return [each for each in numbers if (each.call, each.draw) not in repeats and each.draw not in odd]
 
 
@@ -177,9 +185,9 @@ class _Collector:
     _attentions: list[tuple[int, Given]] = field(default_factory=list)
 
     def listener(self, call: int, seed: int) -> OnReplayedDraw:
-        return partial(
-            self._hear, call, live_draws(self.hypothesis.trial, self.hypothesis.variant.grad, seed)
-        )
+        hypothesis = self.hypothesis
+        live = live_draws(hypothesis.trial, hypothesis.variant.grad, hypothesis.call, seed)
+        return partial(self._hear, call, live)
 
     def _hear(
         self, call: int, live: set[Draw], draw: Draw, event: KernelDraw, given: Given, stream: Tensor
@@ -187,9 +195,8 @@ class _Collector:
         if draw not in live or not has_independent_elements(event.call):
             return
         self.first_uses.setdefault(event.before, (call, draw))
-        self.numbers.append(
-            numbers_of(call, draw, event.call, stream, partial(redraw, 2**30 + len(self.numbers), event))
-        )
+        honest = partial(redraw, 2**30 + len(self.numbers), event)
+        self.numbers.append(numbers_of(call, draw, event.call, stream, honest))
         if self.hypothesis.exposed is None or event.call.kernel.family not in ("mask", "slopes"):
             return
         if canonical(draw.op) in DECOMPOSITIONS:
@@ -208,8 +215,13 @@ class _Collector:
     def _forget_untold(self, position: int, operand: Tensor) -> None:
         """An exposed mask is read off its product with the operand, which the executor may round to zero."""
         numbers = self.numbers[position]
-        sizes = operand.detach().abs().nan_to_num(0.0, 0.0).reshape(numbers.heads.size, -1).amax(1)
-        is_tiny = sizes <= torch.finfo(torch.float32).eps * 16 * sizes.max()
+        eps = torch.finfo(operand.dtype).eps if operand.is_floating_point() else 0.0
+        if "alpha" in numbers.draw.op:  # what it drops becomes what a saturated SELU gives
+            sizes, least = (operand.detach().double() + SELU_SATURATION).abs(), 64 * eps
+        else:
+            sizes = operand.detach().abs().double().nan_to_num(0.0, 0.0)
+            least = max(4 * eps, 1e-4) * float(sizes[sizes > 0].median().nan_to_num())
+        is_tiny = sizes.reshape(numbers.heads.size, -1).amax(1) <= least
         self.numbers[position] = numbers.without(is_tiny.cpu().numpy().reshape(numbers.heads.shape))
 
 

@@ -26,23 +26,27 @@ def enter_flaws(
     power: Power,
 ) -> None:
     """Enter the flaws that a property is concerned with, or else a pass that says what would have shown."""
-    if not live_draws(trial, grad):
-        return
-    pool = pool_of(trial, grad)
-    if pool is None:
-        result.doubts(f"{grad.value}: {UNESTABLISHED}")
-        return
-    flaws = [flaw for flaw in pool.flaws if concerns(flaw) and not result.names_any(flaw.draws)]
-    for cause in dict.fromkeys(flaw.cause for flaw in flaws):
-        alike = [flaw for flaw in flaws if flaw.cause is cause]
-        draws = sorted({draw for flaw in alike for draw in flaw.draws}, key=lambda draw: draw.index)
-        explanation = Explanation(cause, tuple(draws))
-        result.fails(f"{headline} ({grad.value})", explanation, [alike[0].text], key=explanation)
-    if pool.is_eagers or pool.flaws or grad is not trial.baseline.grad:
-        result.holds()
-    else:
-        result.holds(f"in {count(pool.calls, 'call')}, {power(pool.limits)}")
-    result.detects(pool.limits if grad is trial.baseline.grad else ())
+    shapes = {
+        frozenset(live_draws(trial, grad, n)): n for n in reversed(range(len(trial.reference.subject.inputs)))
+    }
+    for inputs in sorted(n for draws, n in shapes.items() if draws):
+        where = f"{grad.value}, with the inputs of call {inputs}" if inputs else grad.value
+        pool = pool_of(trial, grad, inputs)
+        if pool is None:
+            result.doubts(f"{where}: {UNESTABLISHED}")
+            continue
+        flaws = [flaw for flaw in pool.flaws if concerns(flaw) and not result.names_any(flaw.draws)]
+        for cause in dict.fromkeys(flaw.cause for flaw in flaws):
+            alike = [flaw for flaw in flaws if flaw.cause is cause]
+            draws = sorted({draw for flaw in alike for draw in flaw.draws}, key=lambda draw: draw.index)
+            explanation = Explanation(cause, tuple(draws))
+            result.fails(f"{headline} ({where})", explanation, [alike[0].text], key=explanation)
+        for flaw in pool.flaws:
+            result.leaves_out(flaw.draws, f"{flaw.draws[0]} has a fault of another kind: {flaw.text}")
+        states_power = grad is trial.baseline.grad and not pool.is_eagers and not pool.flaws
+        calls = count(pool.calls, "call") + (f" with the inputs of call {inputs}" if inputs else "")
+        result.holds(f"in {calls}, {power(pool.limits)}" if states_power else None)
+        result.detects(pool.limits if grad is trial.baseline.grad else ())
 
 
 def self_repeating(trial: Trial, grad: Grad) -> set[int]:
@@ -66,7 +70,7 @@ def power_against_bias(limits: Sequence[DetectionLimits]) -> str:
 def _weakest(limits: Mapping[int, Any], words: Callable[[Any], str], fault: str) -> str:
     known = [limit for limit in limits.values() if limit is not None]
     if not known:
-        return f"too few numbers are known to promise that {fault} would show"
+        return f"too little is known of the numbers to promise that {fault} would show"
     beyond = [str(draw) for draw, limit in limits.items() if limit is None]
     listed = ", ".join(beyond) if len(beyond) <= 4 else f"{', '.join(beyond[:4])}..."
     return f"{words(max(known))} would show" + (

@@ -54,6 +54,7 @@ class PropertyResult:
         self._findings: dict[Hashable, Finding] = {}
         self._reasons: dict[Status, list[str]] = {status: [] for status in Status}
         self._deferred: list[str] = []
+        self._left_out: list[tuple[Collection[Draw], str]] = []
         self._harness_bugs: list[str] = []
         self._held = False
         trial.uncompiled.clear()
@@ -68,7 +69,9 @@ class PropertyResult:
 
     def names_any(self, draws: Collection[Draw]) -> bool:
         """Whether a finding so far is about one of these draws."""
-        return any(draw in draws for finding in self._findings.values() for draw in finding.draws)
+        return not {d.index for d in draws}.isdisjoint(
+            d.index for f in self._findings.values() for d in f.draws
+        )
 
     def holds(self, caveat: str | None = None) -> None:
         """A comparison was made, and the promise was kept."""
@@ -118,6 +121,18 @@ class PropertyResult:
     def defers(self, reason: str) -> None:
         """Another property's finding stands in the way. That is neither a pass nor a second finding."""
         self._deferred.append(reason)
+
+    def leaves_out(self, draws: Collection[Draw], reason: str) -> None:
+        """These draws could not be judged. That is a doubt, unless some property has a finding on them."""
+        self._left_out.append((draws, reason))
+
+    def doubted(self, outcome: Outcome, findings: Sequence[Finding]) -> Outcome:
+        """The outcome, given the findings of all the properties."""
+        named = {draw.index for finding in findings for draw in finding.draws}
+        reasons = [reason for draws, reason in self._left_out if all(d.index not in named for d in draws)]
+        if reasons and outcome.status is Status.PASS:
+            return replace(outcome, status=Status.INCONCLUSIVE, reasons=tuple(reasons[:1]))
+        return outcome
 
     def measures(self, accuracies: Sequence[Accuracy], *, replacing: bool = False) -> None:
         """Enter rows for the report's table of accuracies. The first that are entered stay."""

@@ -88,15 +88,16 @@ def add_accepted(path: Path, program: str, findings: Iterable[Finding]) -> None:
     path = path.resolve()
     draft = path.with_name(f".{path.name}.new")  # a full disk must not cut the list short
     try:
-        path.touch()
+        path.open("a").close()  # a file that is read-only stays as it is
         if not kinds:
             return
         document = tomlkit.parse((path.read_text(encoding="utf-8-sig").rstrip() + "\n").lstrip())
+        newline = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
         entries = document.setdefault("accepted", tomlkit.aot())
         for executor, name, cause in kinds:
             entry = {"executor": executor, "property": name, "cause": cause.value, "program": program}
             entries.append(entry | {"reason": ""})
-        draft.write_text(document.as_string(), encoding="utf-8")
+        draft.write_text(document.as_string(), encoding="utf-8", newline=newline)
         shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:

@@ -14,7 +14,7 @@ class DetectionLimits:
         calls: How many successive calls were pooled.
         rate: An error in a mask's share of ones, or else in the share of values below the median. For a
             continuous distribution any other sixteenth serves too, so this covers a wrong scale.
-        stuck: A number of neighbouring positions that hold one value in every call.
+        stuck: A number of neighbouring positions that each keep one value in every call.
         run: A number of consecutive numbers that are used twice, anywhere in those calls.
     """
 

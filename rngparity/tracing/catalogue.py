@@ -157,9 +157,13 @@ def _dropout_mask(result: Tensor, given: Given) -> Tensor:
     return _kept(result, given).masked_fill((result == 0) & (given(0, "input") == 0), math.nan)
 
 
+SELU_SATURATION = 1.7580993408473766
+"""Minus its limit at minus infinity."""
+
+
 def _alpha_dropout_mask(result: Tensor, given: Given) -> Tensor:
-    p, saturation = given(1, "p", default=0.5), 1.7580993408473766  # SELU's limit at minus infinity
-    dropped = saturation * (p - 1) / math.sqrt((saturation**2 * p + 1) * (1 - p))
+    p = given(1, "p", default=0.5)
+    dropped = SELU_SATURATION * (p - 1) / math.sqrt((SELU_SATURATION**2 * p + 1) * (1 - p))
     return result.double().sub(dropped).abs().gt(8 * torch.finfo(result.dtype).eps).double()
 
 

@@ -151,3 +151,4 @@ def test_adding_to_a_list_keeps_what_it_holds(report, saved, text):
     after = report.accepting(path)
     assert after.ok and after.accepted[:-1] == before
     assert "# kept" in path.read_text(encoding="utf-8")
+    assert (b"\r\n" in path.read_bytes()) is ("\r\n" in text)

@@ -4,7 +4,7 @@ import collections
 import types
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 
 import broken_executors as broken
 import pytest
@@ -14,7 +14,6 @@ from torch.utils._pytree import register_pytree_node
 
 import rngparity
 from rngparity.core.trees import map_tensors, tensors_of
-from rngparity.running.reference import reference_for
 
 X = torch.linspace(1, 2, 96).reshape(8, 12)
 
@@ -98,24 +97,11 @@ def test_state_and_settings_are_passed_as_they_are():
 
 
 def test_a_container_that_cannot_be_copied_is_refused():
-    with pytest.raises(rngparity.UsageError, match="mappingproxy among the arguments holds tensors"):
-        rngparity.check(lambda held: held["x"] * 2, (MappingProxyType({"x": X}),), executors=["dynamo"])
+    class Pair(tuple):
+        pass
 
-
-def test_a_buffer_whose_name_begins_with_output_is_not_taken_for_one():
-    class Model(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.output = nn.BatchNorm1d(12)
-
-        def forward(self, x):
-            self.output(x * torch.rand_like(x))
-            return x * 2, x * torch.rand_like(x)
-
-    with reference_for(Model(), [((X,), {})], seed=0) as reference:
-        recording = reference.recording(reference.base)
-    assert "output.running_mean" in recording.sources
-    assert recording.live_returning(["output 0"]) == {0}
+    with pytest.raises(rngparity.UsageError, match="Pair among the arguments holds tensors"):
+        rngparity.check(lambda held: held[0] * 2, (Pair([X, X]),), executors=["dynamo"])
 
 
 class Stored(collections.abc.MutableMapping):

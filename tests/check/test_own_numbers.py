@@ -12,6 +12,7 @@ import rngparity
 
 aten = torch.ops.aten
 DRAWS = {aten.rand_like.default, aten.randn_like.default, aten.bernoulli_.float, aten.randperm.default}
+DRAWS |= {aten._standard_gamma.default, aten.randint.default, aten.uniform_.default, aten.multinomial.default}
 PROPERTIES = ["fresh", "independence", "distribution"]
 
 
@@ -47,10 +48,11 @@ class Spoiling(TorchDispatchMode):
         return run
 
 
-def check(fn, spoil=lambda numbers, *_: numbers, shape=(4, 8, 24), dtype=torch.float32):
+def check(fn, spoil=lambda numbers, *_: numbers, shape=(4, 8, 24), dtype=torch.float32, **options):
     executor = rngparity.Executor("planted", lambda fn: Spoiling(spoil).compile(fn))
     x = torch.linspace(0.5, 2, torch.Size(shape).numel()).view(shape).to(dtype)
-    return rngparity.check(fn, x, executors=[executor], properties=PROPERTIES, try_mends=False)
+    options = {"args": x, "properties": PROPERTIES, "try_mends": False} | options
+    return rngparity.check(fn, executors=[executor], **options)
 
 
 def uniform(x):
@@ -149,6 +151,54 @@ def test_one_fault_is_one_finding(fn, spoil, property, cause, draws):
     report = check(fn, spoil)
     found = {(f.property, f.cause, tuple(draw.index for draw in f.draws)) for f in report.findings}
     assert found == {(property, cause, tuple(draws))}, report
+
+
+def fixed_tail(numbers, *_):
+    return pasted(numbers, numbers.numel() - 16, torch.tensor([1.0, 1, 0, 1]).repeat(4))
+
+
+@pytest.mark.parametrize(
+    ("fn", "spoil"),
+    [
+        (dropout, fixed_tail),
+        (lambda x: torch._standard_gamma(x), short_copy),
+        (lambda x: x + torch.randint(2**31, x.shape).double(), short_copy),
+        (lambda x: torch.randn_like(x.cfloat()), lambda numbers, *_: numbers.real),
+        (lambda x: torch.multinomial(torch.ones_like(x).view(96, 8), 1), one_sample),
+        (lambda x: dropout(x.masked_fill(x == 2, -1e9)), one_sample),
+        (lambda x: [torch.empty_like(x).uniform_(0.9, 1.1) for _ in range(2)], shuffled),
+    ],
+    ids=["a fixed pattern", "gamma", "wide integers", "complex", "tokens", "beside -1e9", "narrow"],
+)
+def test_less_usual_draws_are_judged_too(fn, spoil):
+    assert check(fn, spoil, properties=["independence", "distribution"]).findings
+
+
+def test_each_shape_is_pooled():
+    def spoil(numbers, *_):
+        return one_sample(numbers) if numbers.shape[-1] == 25 else numbers
+
+    report = check(dropout, spoil, args=lambda n: (torch.ones(4, 8, 24 + n),), properties=["independence"])
+    assert "with the inputs of call 1" in report.findings[0].headline
+
+
+def test_a_fault_that_an_unchecked_property_would_report_is_no_pass():
+    report = check(dropout, thinned, properties=["independence"])
+    assert report.status("planted", "independence") == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape", "dtype"),
+    [
+        (lambda x: F.alpha_dropout(F.selu(8 * (40 * x).sin()), 0.1, True), (32, 64), torch.bfloat16),
+        (lambda x: torch.stack([row[torch.randperm(4)] for row in x]), (12, 4), torch.float32),
+        (lambda x: torch.empty_like(x).cauchy_(), (32, 100), torch.float16),
+    ],
+    ids=["saturated alpha dropout", "small permutations", "overflow"],
+)
+def test_honest_oddities_raise_no_alarm(fn, shape, dtype):
+    report = check(fn, shape=shape, dtype=dtype, properties=["independence", "distribution"], seed=1)
+    assert not report.findings, report
 
 
 def test_repeated_rows_show_in_16_bits():
