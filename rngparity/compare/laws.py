@@ -40,7 +40,7 @@ class Numbers:
         cells: For a law with many outcomes, which of `cell_count` equally likely ones each element is.
         below: For a continuous law, how many values lie below each of `QUANTILES`.
         impossible: In words, the values that the law cannot give.
-        is_relative: The coins compare each value with an honest one, so equal values need not give equal coins.
+        is_relative: The coins compare each value with an honest one, so equal values may give unlike coins.
     """
 
     call: int
