@@ -92,7 +92,7 @@ def test_require_eager_holds_every_executor_to_eagers_numbers():
         (lambda own, first: own if first is None else (1 - first) % 1, "unknown"),
         (
             lambda own, first: own if first is None else torch.where(own * 1024 % 1 < 0.5, first, own),
-            "unknown",
+            "merged",
         ),
     ],
     ids=["copied", "mirrored", "half copied"],

@@ -31,7 +31,7 @@ def test_an_add_through_a_view_loses_its_gradient_under_thunder():
     outcome = values(*built("add_through_view"), rngparity.executor("thunder"))
     assert [name for name, grade in grades(outcome).items() if grade == "wrong"] == ["gradient of argument 1"]
     assert "gradient of argument 1 is zero" in said(outcome)
-    assert "in backward, it first goes wrong at add_  reported.py" in said(outcome)
+    assert "in backward, it first goes wrong at add_  programs.py" in said(outcome)
 
 
 @pytest.mark.needs("inductor")
