@@ -86,7 +86,7 @@ def _applied(case: FuzzCase, edit: Edit) -> FuzzCase | None:
     try:
         edited = case.edited(edit)
         mentioned = {v for program in edited.programs for v in program.outputs}
-        mentioned.update(argument for step in edited.first.steps for argument in step.arguments)
+        mentioned.update(v for program in edited.programs for step in program.steps for v in step.arguments)
         edited = edited.edited(lambda program: program.keeping({*mentioned, *program.numbered_steps}))
     except UsageError:
         return None
