@@ -78,7 +78,7 @@ def _row(name: str, *more: str, examples: int = 1, slow: bool = False) -> Row:
     return Row(name, CORE + more, examples, asks)
 
 
-# The default run must take about five minutes, so a program goes to the fastest executor that has its fault.
+# The default run must take about six minutes, so a program goes to the fastest executor that has its fault.
 # A compile costs 0.15 s under aot_eager and thunder, 0.5 s under thunderfx and nvFuser, and 1.5 s in C++.
 _CHOSEN = [
     _row("dynamo", "checkpointed_dropout", "numpy_noise", "control_shared_draw", "control_integers"),

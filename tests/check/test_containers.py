@@ -75,7 +75,9 @@ def test_a_fault_is_found_through_any_container(hold):
         return fn(held)
 
     executors = [broken.honest, broken.rewinding, broken.around("grad_dependent", grad_dependent)]
-    report = rngparity.check(fn, (hold(X),), executors=executors, properties=["fresh", "requires_grad"])
+    report = rngparity.check(
+        fn, (hold(X),), executors=executors, properties=["fresh", "requires_grad"], try_mends=False
+    )
     found = [(finding.executor, finding.property) for finding in report.findings]
     assert found == [("rewinding", "fresh"), ("grad_dependent", "requires_grad")], report
 
