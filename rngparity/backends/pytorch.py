@@ -11,12 +11,15 @@ import torch
 from rngparity.backends.executor import Executor, Spelling
 from rngparity.backends.front_ends import DYNAMO
 from rngparity.backends.stream_models import INDUCTOR_STREAMS, TORCH_STREAMS
+from rngparity.compat.released import moved_names
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Coverage
 from rngparity.core.wording import count
 from rngparity.tracing.dynamo import Observation
 
 NO_GRAPH = Coverage(False, "Dynamo compiled no graph, so the function ran eagerly")
+
+__getattr__ = moved_names(__name__)
 
 
 def _unchanged(fn: Callable[..., Any]) -> Callable[..., Any]:

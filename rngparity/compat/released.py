@@ -23,6 +23,7 @@ _MOVED_MODULES = {
 }
 _MOVED_NAMES = {
     "rngparity.backends.executor.Traits": "types:SimpleNamespace",  # `Executor.__setstate__` reads it
+    "rngparity.backends.pytorch._coverage": "rngparity.backends.pytorch:graph_coverage",  # in pickles
     "rngparity.backends.registry.executor": "rngparity.pinning.executors:executor",
     "rngparity.report.report.ExecutorReport": "rngparity.report.results:ExecutorReport",
     "rngparity.report.report.Outcome": "rngparity.report.results:Outcome",
