@@ -23,8 +23,7 @@ class Marginals:
 
     def __init__(self, calls: Sequence[Numbers], draws: int, rate: float = FALSE_ALARM_RATE) -> None:
         self._calls, self._slack = calls, max(each.slack for each in calls)
-        self._counts = _counted(calls)
-        self._heads, self._trials, self._expected = self._counts.reshape(3, -1).sum(1)
+        _, self._trials, self._expected = _counted(calls).reshape(3, -1).sum(1)
         self._agreements = [_agreement(a, b) for a, b in zip(calls[::2], calls[1::2], strict=False)]
         if calls[0].is_permutation:
             self._agreements.clear()

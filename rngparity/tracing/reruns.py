@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rngparity.compat.patches import setting
 from rngparity.core.draws import Line
 from rngparity.generators import state_of
 from rngparity.tracing.calls import Listener, current_place, listening
@@ -145,9 +146,6 @@ class RerunWatcher(Interceptor):
 
 def _run_from(state: bytes, call: KernelCall) -> Any:
     generator = call.generator
-    present = generator.get_state()
-    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    try:
+    earlier = torch.frombuffer(bytearray(state), dtype=torch.uint8)
+    with setting(generator.get_state, generator.set_state, earlier):
         return call.run()
-    finally:
-        generator.set_state(present)
