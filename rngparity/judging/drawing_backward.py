@@ -163,7 +163,7 @@ def _unlike_the_derivative(hypothesis: StreamHypothesis, seed: int) -> Sequence[
     eagers, comparison = eager_backward(reference), _compare(hypothesis, seed)
     if eagers.adds_noise or comparison.verdict is not Verdict.DIFFERENT or not _is_told(hypothesis, seed):
         return ()
-    is_right = miss_when_mended(reference, lookalikes=eagers.lookalikes) <= slope_limit(reference)
+    is_right = miss_when_mended(reference, eagers.imitation) <= slope_limit(reference)
     return comparison.details if is_right else ()
 
 

@@ -1,10 +1,12 @@
 """What the program's backward pass does in eager, which decides what a gradient can be held against."""
 
+import itertools
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,7 @@ from rngparity.running.reference import Context, Reference
 from rngparity.running.subject import Conditions, Invoke, Run, Start
 from rngparity.running.variants import Grad
 from rngparity.tracing.replay import Replay, StreamSource
-from rngparity.tracing.reruns import RerunWatcher, SeenDraw
+from rngparity.tracing.reruns import Imitation, RerunWatcher, SeenDraw
 
 
 @contextmanager
@@ -100,13 +102,13 @@ class EagerBackward:
     Attributes:
         redrawn: The draws of forward that it reruns with other numbers, which is the program's fault.
         adds_noise: It has draws of its own, which is no fault.
-        lookalikes: The reruns are on other lines than the draws that they repeat.
+        imitation: How to mend reruns that have other lines or ops than the draws that they repeat.
         doubt: Why it cannot be told whether the program is at fault.
     """
 
     redrawn: tuple[Draw, ...] = ()
     adds_noise: bool = False
-    lookalikes: bool = False
+    imitation: Imitation | None = None
     doubt: str | None = None
 
     @property
@@ -114,7 +116,7 @@ class EagerBackward:
         return bool(self.redrawn) or self.adds_noise
 
     def mender(self) -> RerunWatcher:
-        return RerunWatcher(mends=True, lookalikes=self.lookalikes)
+        return RerunWatcher(mends=True, imitation=self.imitation)
 
 
 def eager_backward(reference: Reference) -> EagerBackward:
@@ -153,7 +155,7 @@ def _study(reference: Reference) -> EagerBackward:
     conditions, watcher = Conditions(Grad.ON) if is_step else PLAIN, RerunWatcher()
     replayed(reference, reference.seed, conditions, watcher=watcher)
     redrawn: tuple[Draw, ...] = ()
-    if watcher.repeated and (mender := _mender_that_matters(reference, conditions, lookalikes=False)):
+    if watcher.repeated and (mender := _mender_that_matters(reference, conditions)):
         redrawn += _as_recorded(reference, mender, mender.repeated)
     if in_python := _as_recorded(reference, watcher, watcher.repeated_in_python):
         if not is_step and _responds(reference, after_python_draws):
@@ -164,9 +166,8 @@ def _study(reference: Reference) -> EagerBackward:
             )
     if redrawn or is_step:
         return EagerBackward(redrawn, bool(watcher.noise))
-    may_stand_in = watcher.has_lookalikes and _slopes_want_lookalikes(reference)
-    if may_stand_in and (mender := _mender_that_matters(reference, conditions, lookalikes=True)):
-        return EagerBackward(_as_recorded(reference, mender, mender.repeated), bool(mender.noise), True)
+    if watcher.has_lookalikes and (remaking := _study_lookalikes(reference, watcher)):
+        return remaking
     if watcher.noise:
         return EagerBackward(adds_noise=True)
     if _responds(reference, after_other_draws) or (not watcher.repeated and _moves_own_generator(reference)):
@@ -212,31 +213,62 @@ def seeds_for_gradients(reference: Reference) -> list[int]:
 
 
 def _mender_that_matters(
-    reference: Reference, conditions: Conditions, *, lookalikes: bool
+    reference: Reference, conditions: Conditions, imitation: Imitation | None = None
 ) -> RerunWatcher | None:
     """The watcher of a call in which forward's numbers, given to the reruns, change the gradient."""
     for seed in reference.seeds:
-        mender = RerunWatcher(mends=True, lookalikes=lookalikes)
+        mender = RerunWatcher(mends=True, imitation=imitation)
         mended = replayed(reference, seed, conditions, watcher=mender)
         if _differ(reference, reference.run_under(seed, conditions), mended, seed):
             return mender
     return None
 
 
-def _slopes_want_lookalikes(reference: Reference) -> bool:
-    """Whether the gradient is forward's derivative if, and only if, backward gets forward's numbers."""
+def _study_lookalikes(reference: Reference, watcher: RerunWatcher) -> EagerBackward | None:
+    """Whether draws of backward that look like noise in fact remake draws of forward. None if not.
 
-    floor, limit = miss_when_mended(reference, lookalikes=True), slope_limit(reference)
-    return floor <= limit and max(limit, 8 * floor) < min(
-        SlopeTest(reference.subject, reference.run_under).misses(reference)
+    They do if the gradient is forward's derivative with forward's numbers, and neither as it is nor with
+    the noise switched off.
+    """
+    limit, miss = (
+        slope_limit(reference),
+        min(SlopeTest(reference.subject, reference.run_under).misses(reference)),
     )
+    if miss <= limit:
+        return None
+    if min(miss_when_mended(reference, each) for each in (Imitation.HIGHEST, Imitation.LOWEST)) <= limit:
+        return None
+    for imitation in (Imitation.ALIKE, Imitation.OPPOSITE):
+        floor = miss_when_mended(reference, imitation)
+        if (
+            floor <= limit
+            and 8 * floor < miss
+            and (mender := _mender_that_matters(reference, PLAIN, imitation))
+        ):
+            return EagerBackward(
+                _as_recorded(reference, mender, mender.repeated), bool(mender.noise), imitation
+            )
+    if place := _unmendable_lookalike(watcher):
+        doubt = (
+            f"backward draws at {place}, and may add noise, or remake a draw of forward with other numbers"
+        )
+        return EagerBackward(adds_noise=True, doubt=doubt)
+    return None
 
 
-def miss_when_mended(reference: Reference, *, lookalikes: bool) -> float:
+def _unmendable_lookalike(watcher: RerunWatcher) -> str | None:
+    """The place of a draw that is as large as one of forward's, where either is Python's or NumPy's."""
+    for noise, drawn in itertools.product(watcher.noise, watcher.forward):
+        if noise.size == drawn.size > 1 and (noise.stream is None or drawn.stream is None):
+            return f"{Path(noise.line.file).name}:{noise.line.number}"
+    return None
+
+
+def miss_when_mended(reference: Reference, imitation: Imitation | None) -> float:
     """How far from finite differences eager's gradient lies, once the reruns get forward's numbers."""
 
     def mended(seed: int, conditions: Conditions) -> Run:
-        return replayed(reference, seed, conditions, watcher=RerunWatcher(mends=True, lookalikes=lookalikes))
+        return replayed(reference, seed, conditions, watcher=RerunWatcher(mends=True, imitation=imitation))
 
     return max(SlopeTest(reference.subject, mended).misses(reference))
 

@@ -1,9 +1,11 @@
 """Telling the draws of an eager backward pass apart: forward's draws run again, or noise of its own."""
 
+import math
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -25,12 +27,18 @@ class SeenDraw:
         kind: The op and the shapes of its arguments. Draws of one kind make the same numbers from one state.
         state: Its generator's state: before the draw, or after one of NumPy's.
         operand: The tensor that it was made for, as far as that shows.
+        stream: Its numbers, if they are torch's and leave the kernel.
     """
 
     line: Line
     kind: tuple[Any, ...]
     state: bytes
     operand: Tensor | None = None
+    stream: Tensor | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.kind[1]) if self.stream is None else self.stream.numel()
 
     def has_operand_of(self, other: "SeenDraw") -> bool:
         a, b = self.operand, other.operand
@@ -45,6 +53,30 @@ def _kind(call: KernelCall) -> tuple[Any, ...]:
     return call.name.removesuffix("_like"), tuple(shape), call.device.type
 
 
+class Imitation(Enum):
+    """What a draw of backward is given, to see whether it stands for an equally large draw of forward."""
+
+    ALIKE = auto()
+    OPPOSITE = auto()
+    """Low numbers for high ones: one mask is `rand < keep`, and another `rand > p`."""
+    HIGHEST = auto()
+    LOWEST = auto()
+    """These two imitate nothing. They switch off noise that is a mask."""
+
+
+def _imitating(original: Tensor, own: Tensor, call: KernelCall, imitation: Imitation) -> Tensor:
+    """Numbers that `call` could have drawn in the place of `own`, in the image of the original's."""
+    is_mask, model = call.kernel.family == "mask", original.to(own.device, torch.float64).reshape(own.shape)
+    low, high = (0.0, 1.0) if is_mask else (float(own.min()), float(own.max()))
+    if imitation in (Imitation.HIGHEST, Imitation.LOWEST):
+        return torch.full_like(model, high if imitation is Imitation.HIGHEST else low)
+    is_alike = imitation is Imitation.ALIKE
+    if ((model == 0) | (model == 1)).all():
+        return torch.where((model == 1) == is_alike, high, low)
+    model = model if is_alike else 1 - model
+    return (model < call.keep_probability) if is_mask else model
+
+
 class RerunWatcher(Interceptor):
     """Sorts the draws of backward, when it is entered for both passes of one eager call.
 
@@ -55,7 +87,8 @@ class RerunWatcher(Interceptor):
 
     Args:
         mends: Give each rerun the numbers of the draw that it repeats.
-        lookalikes: Take every draw of the same kind for a rerun, whatever its line.
+        imitation: Take every other draw of backward for a rerun too, if forward has one of its size,
+            whatever the op and the line, and give it such numbers.
 
     Attributes:
         repeated: The draws of forward that were rerun from another state.
@@ -63,13 +96,13 @@ class RerunWatcher(Interceptor):
         noise: The other draws of backward.
     """
 
-    def __init__(self, *, mends: bool = False, lookalikes: bool = False) -> None:
+    def __init__(self, *, mends: bool = False, imitation: Imitation | None = None) -> None:
         super().__init__(lambda event: None, every_op)
         self.forward: list[SeenDraw] = []
         self.repeated: list[SeenDraw] = []
         self.repeated_in_python: list[SeenDraw] = []
         self.noise: list[SeenDraw] = []
-        self._mends, self._lookalikes = mends, lookalikes
+        self._mends, self._imitation = mends, imitation
         self._blank: tuple[Tensor, Tensor] | None = None  # the last `empty_like`, and its argument
 
     @contextmanager
@@ -83,7 +116,7 @@ class RerunWatcher(Interceptor):
     @property
     def has_lookalikes(self) -> bool:
         """Whether some noise could stand for a draw of forward."""
-        return not {draw.kind for draw in self.noise}.isdisjoint(draw.kind for draw in self.forward)
+        return any(self._as_large_as(draw) for draw in self.noise)
 
     def other(self, call: KernelCall) -> Any:
         result = call.run()
@@ -101,14 +134,31 @@ class RerunWatcher(Interceptor):
             self.repeated.append(original)
             return _run_from(original.state, call)
         result = call.run()
-        if state_bytes(generator) != before:
-            if not in_backward():
-                self.forward.append(seen)
-            elif original is not None:
-                self.repeated.append(original)
-            elif not is_faithful:
-                self.noise.append(seen)
+        if state_bytes(generator) == before:
+            return result
+        stream = call.stream(result)
+        seen = replace(seen, stream=None if stream is None else stream.detach().clone())
+        if not in_backward():
+            self.forward.append(seen)
+        elif original is not None:
+            self.repeated.append(original)
+        elif not is_faithful and not self._imitates(seen, call, result):
+            self.noise.append(seen)
         return result
+
+    def _imitates(self, seen: SeenDraw, call: KernelCall, result: Any) -> bool:
+        # Backward meets the last draw first. One of the same op is the likelier original.
+        candidates = sorted(self._as_large_as(seen)[::-1], key=lambda draw: draw.kind != seen.kind)
+        original = min(candidates, key=self.repeated.count, default=None)
+        if self._imitation is None or original is None or original.stream is None or seen.stream is None:
+            return False
+        operand = next(iter(tensors_in(call.args)), None)
+        call.overwrite(result, _imitating(original.stream, seen.stream, call, self._imitation), operand)
+        self.repeated.append(original)
+        return True
+
+    def _as_large_as(self, seen: SeenDraw) -> list[SeenDraw]:
+        return [draw for draw in self.forward if draw.size == seen.size]
 
     def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
         seen = SeenDraw(current_place().line, (op, shape), pickle.dumps(state_of(generator)))
@@ -139,8 +189,6 @@ class RerunWatcher(Interceptor):
         candidates = [draw for draw in same_line if draw.has_operand_of(seen)]
         if not candidates and torch.is_grad_enabled():
             candidates = same_line
-        if not candidates and self._lookalikes:
-            candidates = alike[::-1]  # backward meets the last one first
         return min(candidates, key=self.repeated.count, default=None)
 
 

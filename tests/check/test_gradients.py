@@ -92,8 +92,11 @@ def round_at_random(x):
         noisy(lambda grad: random.random()),
         noisy(lambda grad: F.dropout(grad, 0.5)),
         with_backward(round_at_random, lambda grad, _: round_at_random(grad)),
+        lambda x: F.dropout(
+            with_backward(torch.sin, lambda g, x: g * x.cos() * (torch.rand_like(g) < 0.5))(x)
+        ),
     ],
-    ids=["normal", "python", "dropout as in forward", "one helper for both passes"],
+    ids=["normal", "python", "dropout as in forward", "one helper for both passes", "a mask of its own"],
 )
 def test_noise_is_no_fault_and_hides_no_doubled_gradient(fn):
     assert check(fn, "eager").status("eager", "backward") == "pass"
@@ -173,6 +176,15 @@ REDRAWING = {
         lambda x: x * (torch.rand_like(x) < 0.5),
         lambda grad, _: grad * (torch.rand_like(grad) < 0.5),
     ),
+    "dropout remade from uniforms": with_backward(
+        lambda x: F.dropout(x, 0.25), lambda grad, _: grad * (torch.rand(32).view(4, 8) > 0.25) / 0.75
+    ),
+    "uniforms remade as a dropout": with_backward(
+        lambda x: x * (torch.rand_like(x) > 0.25) / 0.75, lambda grad, _: F.dropout(grad, 0.25)
+    ),
+    "normals remade in place": with_backward(
+        lambda x: x * torch.randn(4, 8), lambda grad, _: grad * torch.empty_like(grad).normal_()
+    ),
 }
 
 
@@ -182,6 +194,11 @@ def test_a_rerun_with_other_numbers_is_the_programs_fault(name):
     assert (finding.property, finding.cause) == ("backward", "redrawn")
     assert "the fault is the program's" in finding.details[0]
     assert finding.draws[0].index == 0
+
+
+def test_a_mask_that_numpy_may_have_remade_is_inconclusive():
+    fn = with_backward(F.dropout, lambda grad, _: 2 * grad * torch.from_numpy(np.random.rand(4, 8) < 0.5))
+    assert check(fn, "eager", ["backward"]).status("eager", "backward") == "inconclusive"
 
 
 def test_only_the_draw_that_is_rerun_is_named():
