@@ -106,6 +106,8 @@ def _causes(
     """Each cause with the draws that show it: merges first, and then draw by draw."""
     recording = trial.reference.recording(b.run.variant.grad, call, seed)
     merges = [*sorted(_twins(b) - _twins(a)), *sorted(_twins(a) - _twins(b))]
+    # Twins that one run has no use for are merely dropped there.
+    merges = [pair for pair in merges if all(i in a.streams and i in b.streams for i in pair)]
     yield from ((Cause.MERGED, pair) for pair in merges)
     merged, named = {draw for pair in merges for draw in pair}, {Cause.MERGED for _ in merges}
     for draw in (draw for draw in changed if draw not in merged):

@@ -9,13 +9,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rngparity.backends.stream_models import EAGER, StreamModel, Style, as_eager
+from rngparity.backends.stream_models import EAGER, StreamModel, Style
 from rngparity.tracing.kernels import state_bytes
 from rngparity.tracing.recording import Recording
 
 EARLY_GUESSES = 40
 FITS = -math.inf
 """The distance of a schedule that gives what was observed."""
+_MOST_SKIPPED = 3
+
+Slot = tuple[int, StreamModel]
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Schedule:
         merged: Pairs of a draw that was not made, and the draw whose numbers it got.
     """
 
-    slots: tuple[tuple[int, StreamModel], ...]
+    slots: tuple[Slot, ...]
     merged: tuple[tuple[int, int], ...] = ()
 
     @property
@@ -93,12 +96,13 @@ def nearest_schedule(
     styles: Sequence[Style],
     distance: Callable[[Schedule], float],
     budget: int,
+    hint: Schedule | None = None,
 ) -> Schedule:
     """The first schedule that `FITS`, or else the nearest of those tried. Moves the generators.
 
-    A guess that is right for one more draw lies nearer, so few are needed. The likeliest guesses come first,
-    then a descent by swaps from each style, and then a best-first search over every kind of change.
-    `distance` is on a logarithmic scale.
+    A guess that is right for one more draw lies nearer, so few are needed. A descent by swaps from the `hint`
+    comes first, then the likeliest guesses and a descent from each style, and then a best-first search over
+    every kind of change. `distance` is on a logarithmic scale.
     """
     tried: dict[Schedule, float] = {}
 
@@ -115,8 +119,12 @@ def nearest_schedule(
             schedule = nearest
 
     def candidates() -> Iterator[Schedule]:
-        yield from itertools.islice(guesses(recording, live, styles), EARLY_GUESSES)
-        for start in [each for each in tried if list(each.places) == sorted(each.places) and not each.merged]:
+        if hint is not None:
+            yield hint
+            yield from descent(hint)
+        yield from (early := list(itertools.islice(guesses(recording, live, styles), EARLY_GUESSES)))
+        in_program_order = [each for each in early if list(each.places) == sorted(each.places)]
+        for start in sorted((each for each in in_program_order if not each.merged), key=tried.__getitem__):
             yield from descent(start)
         expanded = set()
         while waiting := [each for each in tried if each not in expanded]:
@@ -133,6 +141,10 @@ def nearest_schedule(
             if tried[schedule] == FITS or len(tried) >= budget:
                 break
     return min(tried, key=tried.__getitem__)
+
+
+def reorderings(schedule: Schedule) -> Iterator[Schedule]:
+    return (replace(schedule, slots=slots) for slots in itertools.permutations(schedule.slots))
 
 
 def _swaps(schedule: Schedule) -> Iterator[Schedule]:
@@ -185,35 +197,49 @@ def same_stream(a: Tensor, b: Tensor) -> bool:
     return bool((close | a.isnan() | b.isnan()).all())
 
 
-def decode(
-    recording: Recording, streams: Mapping[int, Tensor], live: frozenset[int], styles: Sequence[Style]
-) -> Schedule | None:
-    """The schedule that gives these streams, if there is one. Moves the generators."""
-    waiting = [index for index in schedulable(recording) if index in live]
-    unused = [index for index in schedulable(recording) if index not in live]
-    if not all(index in streams for index in waiting):
-        return None
-    schedule = Schedule(())
+def decode(recording: Recording, streams: Mapping[int, Tensor], styles: Sequence[Style]) -> Schedule | None:
+    """The schedule that gives these streams, if there is one. Moves the generators.
+
+    A draw whose stream is not given is in it only if a later one shows that it was made.
+    """
+    waiting = [index for index in schedulable(recording) if index in streams]
+    unknown = [index for index in schedulable(recording) if index not in streams]
+    models, schedule = _models(styles), Schedule(())
+
+    def next_slots(skipped: Sequence[int]) -> list[Slot]:
+        """The next draw with a given stream, after as few of `skipped` as will do."""
+        if slot := _next_slot(recording, streams, waiting, models):
+            return [slot]
+        if not skipped:
+            return []
+        recorded, ends = recording.kernels[skipped[0]], set()
+        state = recorded.kernel.generator.get_state()
+        for model in models:
+            if (
+                model.sample(recorded) is not None
+                and (end := state_bytes(recorded.kernel.generator)) not in ends
+            ):
+                ends.add(end)
+                if rest := next_slots(skipped[1:]):
+                    return [(skipped[0], model), *rest]
+            recorded.kernel.generator.set_state(state)
+        return []
+
     while waiting:
-        if slot := _next_slot(recording, streams, waiting, _models(styles)):
-            waiting.remove(slot[0])
-            twins = [
-                i for i in waiting if same_stream(streams[i], streams[slot[0]]) and streams[i].numel() > 16
-            ]
-            waiting = [index for index in waiting if index not in twins]
-            schedule = replace(schedule, merged=(*schedule.merged, *((twin, slot[0]) for twin in twins)))
-        elif unused:
-            slot = (unused.pop(0), EAGER)
-            as_eager(recording.kernels[slot[0]])
-        else:
+        if not (slots := next_slots(unknown[:_MOST_SKIPPED])):
             return None
-        schedule = replace(schedule, slots=(*schedule.slots, slot))
+        found = slots[-1][0]
+        waiting.remove(found)
+        del unknown[: len(slots) - 1]
+        twins = [i for i in waiting if same_stream(streams[i], streams[found]) and streams[i].numel() > 16]
+        waiting[:] = [index for index in waiting if index not in twins]
+        schedule = Schedule((*schedule.slots, *slots), (*schedule.merged, *((twin, found) for twin in twins)))
     return schedule
 
 
 def _next_slot(
     recording: Recording, streams: Mapping[int, Tensor], waiting: Sequence[int], models: Sequence[StreamModel]
-) -> tuple[int, StreamModel] | None:
+) -> Slot | None:
     for index, model in itertools.product(waiting[:16], models):
         recorded = recording.kernels[index]
         generator = recorded.kernel.generator

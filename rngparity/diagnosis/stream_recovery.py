@@ -23,6 +23,7 @@ from rngparity.diagnosis.schedules import (
     guesses,
     in_eager_order,
     nearest_schedule,
+    reorderings,
     schedulable,
 )
 from rngparity.running.subject import Conditions, Run
@@ -211,12 +212,12 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
         budget = 0
     schedules = itertools.islice(guesses(recording, live, styles), budget)
 
-    def first_that_holds(count: int | None) -> StreamHypothesis | None:
+    def first_that_holds(among: Iterator[Schedule], count: int | None) -> StreamHypothesis | None:
         with subject.starting(seed):
-            batch = list(itertools.islice(schedules, count))
+            batch = list(itertools.islice(among, count))
         return next((found for s in batch if (found := replace(eagers, schedule=s)).holds(quick=True)), None)
 
-    def nearest_that_holds() -> StreamHypothesis | None:
+    def nearest_that_holds(hint: Schedule | None) -> StreamHypothesis | None:
         least = math.inf
 
         def miss(schedule: Schedule) -> float:
@@ -227,29 +228,47 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
             least = far
             return FITS if guess.holds(quick=True) else far
 
-        if budget // 5 <= EARLY_GUESSES or math.factorial(len(live)) * len(styles) <= budget:
+        if hint is None and (
+            budget // 5 <= EARLY_GUESSES or math.factorial(len(live)) * len(styles) <= budget
+        ):
             return None  # it could afford nothing new, or every order has been tried
-        if exposed is not None and exposed.is_faithful(seed):
-            return None  # the streams are known, and the fault lies in the arithmetic
         with subject.starting(seed):
-            nearest = replace(eagers, schedule=nearest_schedule(recording, live, styles, miss, budget // 5))
-        return nearest if nearest.holds(quick=True) else None
+            nearest = nearest_schedule(recording, live, styles, miss, budget // 5, hint)
+        return first_that_holds(iter([nearest]), None)
 
     # The likeliest guesses cost less than the compile of an exposure.
-    if found := first_that_holds(budget * EARLY_GUESSES // MAX_GUESSES):
+    if found := first_that_holds(schedules, budget * EARLY_GUESSES // MAX_GUESSES):
         return found
     exposed = exposed_streams(trial, variant, call)
-    if exposed is None or not exposed.holds():
-        return first_that_holds(None) or nearest_that_holds()
-    with subject.starting(exposed.observed(seed).start):
-        schedule = decode(recording, exposed.streams(seed) or {}, live, styles)
-    decoded = replace(eagers, schedule=schedule)
-    return decoded if schedule is not None and decoded.holds() else exposed
+    decoded = None if exposed is None else _decoded(exposed, seed)
+    if exposed is not None and exposed.holds():
+        is_explained = decoded is not None and replace(eagers, schedule=decoded).holds()
+        return replace(eagers, schedule=decoded) if is_explained else exposed
+    if exposed is not None and exposed.is_faithful(seed):  # the streams are known: the arithmetic is at fault
+        return first_that_holds(schedules, None)
+    # Exposing has reordered the draws, but it still shows how each is made, and which are merged.
+    if decoded is not None and budget:
+        if found := nearest_that_holds(decoded) or first_that_holds(reorderings(decoded), budget // 2):
+            return found
+        return first_that_holds(schedules, None)
+    return first_that_holds(schedules, None) or nearest_that_holds(None)
+
+
+def _decoded(exposed: StreamHypothesis, seed: int) -> Schedule | None:
+    """The schedule of the exposed variant, which may not be that of the unaltered one."""
+    recording, shown = exposed.recording(seed), exposed.sources(seed) or {}
+    if not recording.live_returning(exposed.variant.outputs).intersection(schedulable(recording)) <= set(
+        shown
+    ):
+        return None
+    streams = {
+        index: stream for index, stream in exposed.replayed(seed, quick=True)[1].items() if index in shown
+    }
+    with exposed.trial.reference.subject.starting(exposed.observed(seed).start):
+        return decode(recording, streams, exposed.trial.executor.streams) if streams else None
 
 
 def schedule_of(hypothesis: StreamHypothesis, seed: int) -> Schedule | None:
-    return (
-        in_eager_order(schedulable(hypothesis.recording(seed)))
-        if hypothesis.is_eagers
-        else hypothesis.schedule
-    )
+    if hypothesis.is_eagers:
+        return in_eager_order(schedulable(hypothesis.recording(seed)))
+    return hypothesis.schedule
