@@ -1,10 +1,11 @@
-"""A simulated CUDA device, on which the real nvFuser runs without a GPU.
+"""A simulated CUDA device, on which the real nvFuser, Triton and Inductor run without a GPU.
 
 Importing this package does not import torch: `install` has to come first.
 """
 
 import os
 import sys
+from importlib.util import find_spec
 
 from rngparity.simulator.errors import SimulatorError, UnmodelledDrawWarning
 from rngparity.simulator.toolchain import unavailable_reason
@@ -51,6 +52,10 @@ def install(devices: int = 1) -> None:
     from rngparity.simulator.eager import registration
 
     registration.register_host_kernels()
+    if find_spec("triton"):
+        from rngparity.simulator import triton_driver
+
+        triton_driver.install()
     _installed = True
 
 
@@ -70,15 +75,17 @@ def take_unmodelled_draws() -> list[str]:
     """The eager random ops run since the last call whose numbers are not a GPU's, each named once."""
     if not _installed:
         return []
-    from rngparity.simulator.eager import draws
+    from rngparity.simulator.eager import generators
 
-    return draws.take_unmodelled()
+    return generators.take_unmodelled()
 
 
 def _configure_environment() -> None:
     # nvFuser must hand the driver PTX, not machine code, and report errors from the calling thread.
     disabled = [os.environ.get("NVFUSER_DISABLE"), "compile_to_sass", "parallel_compile"]
     os.environ["NVFUSER_DISABLE"] = ",".join(filter(None, disabled))
+    # Triton's matrix products are to use `mma`, which the interpreter models, and not Hopper's `wgmma`.
+    os.environ["DISABLE_MMA_V3"] = "1"
     # The allocator's other modes need a real driver's virtual memory.
     for name in "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF":
         os.environ.pop(name, None)

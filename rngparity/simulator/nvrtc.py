@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rngparity.simulator import kernel_cache
-from rngparity.simulator.toolchain import CUDA_MAJOR
+from rngparity.simulator.toolchain import cuda_version
 
 VERBATIM = "RNGPARITY_SIMULATOR_VERBATIM"
 """With this environment variable set, NVRTC gets nvFuser's very text and options, and nothing is cached."""
@@ -71,7 +71,8 @@ def _precompiled(header: str, options: tuple[str, ...]) -> list[str]:
 @functools.cache
 def _library() -> ctypes.CDLL:
     """nvFuser has loaded it. Looked up through this handle, its functions are the real ones."""
-    return ctypes.CDLL(f"libnvrtc.so.{CUDA_MAJOR}")
+    major, _ = cuda_version() or (0, 0)
+    return ctypes.CDLL(f"libnvrtc.so.{major}")
 
 
 def _version() -> tuple[int, int]:

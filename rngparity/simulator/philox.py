@@ -1,4 +1,4 @@
-"""NumPy models of the Philox4x32-10 streams of nvFuser and of eager CUDA.
+"""NumPy models of the Philox4x32-10 streams of nvFuser, Triton and eager CUDA.
 
 Every `offset` here counts blocks of four words: it is a torch generator's offset / 4.
 Uniforms are exact. Normals use NumPy's log, sin and cos, so they match a GPU's only to a tolerance.
@@ -64,6 +64,66 @@ def eager_randn(
     return _eager_order(_box_muller(_eager_units(seed, offset, n, dtype, max_grid)), n)
 
 
+def eager_bits(
+    seed: int, offset: int, n: int, bits: int, max_grid: int = H100_MAX_GRID
+) -> NDArray[np.uint64]:
+    """The 32 or 64 bits from which eager CUDA makes each integer, in memory order."""
+    words = _eager_words(seed, offset, n, eager_blocks_used(n, f"float{bits}", max_grid), max_grid)
+    return _eager_order(words if bits == 32 else words[..., 0::2] << _32 | words[..., 1::2], n)
+
+
+def eager_dropout_unit(
+    seed: int, offset: int, n: int, width: int, max_grid: int = H100_MAX_GRID, *, whole_blocks: bool = True
+) -> Floats:
+    """The float32 numbers in (0, 1] that eager CUDA's dropout holds against its keep probability.
+
+    Args:
+        width: How many neighbours a thread takes at once. Above 1 the result is in memory order, and
+            otherwise in row-major order.
+        whole_blocks: With a width of 2, a block serves two turns of a thread. Otherwise half goes unused.
+    """
+    threads = _eager_threads(n, max_grid)
+    turns, per_block = -(-n // (threads * width)), 2 if width == 2 and not whole_blocks else 4
+    words = _eager_words(seed, offset, -(-n // width), -(-turns * width // per_block), max_grid, threads)
+    by_thread = _units(words[..., :per_block], np.float32).transpose(1, 0, 2).reshape(words.shape[1], -1)
+    return by_thread[:, : turns * width].reshape(-1, turns, width).transpose(1, 0, 2).ravel()[:n]
+
+
+def eager_dropout_blocks_used(n: int, width: int, max_grid: int = H100_MAX_GRID) -> int:
+    per_turn = max(width, 4)
+    return -(-n // (_eager_threads(n, max_grid) * per_turn)) * per_turn // 4
+
+
+def eager_coin_unit(seed: int, offset: int, n: int) -> Floats:
+    """The numbers in (0, 1] that eager CUDA holds against a tensor of probabilities."""
+    return _nvfuser_units(seed, offset, n, np.float32).ravel()[:n]
+
+
+def triton_rand(seed: int, n: int, *, whole_blocks: bool = False) -> Floats:
+    """`tl.rand(seed, tl.arange(0, n))` or, with `whole_blocks`, the four results of `tl.rand4x` in turn."""
+    words = block(seed, np.arange(-(-n // 4) if whole_blocks else n), 0)
+    return _triton_units(words.ravel()[:n] if whole_blocks else words[:, 0])
+
+
+def triton_randn(seed: int, n: int, *, whole_blocks: bool = False) -> Floats:
+    """The same for `tl.randn` and `tl.randn4x`."""
+    units = _triton_units(block(seed, np.arange(-(-n // 4) if whole_blocks else n), 0))
+    units[:, 0::2] = np.maximum(units[:, 0::2], np.float32(1e-7))
+    normals = _box_muller(units)[:, [1, 0, 3, 2]]  # here the cosine comes first
+    return normals.ravel()[:n] if whole_blocks else normals[:, 0].copy()
+
+
+def triton_bits(seed: int, n: int) -> NDArray[np.uint64]:
+    """The 64 bits from which Inductor's Triton kernels make each integer."""
+    words = block(seed, np.arange(n), 0)
+    return words[:, 0] | words[:, 1] << _32
+
+
+def _triton_units(words: NDArray[np.uint64]) -> Floats:
+    magnitudes = np.where(words >> np.uint64(31), ~words & _LOW, words)
+    return magnitudes.astype(np.float32) * np.float32(4.6566127342e-10)
+
+
 def eager_blocks_used(n: int, dtype: DTypeLike = np.float32, max_grid: int = H100_MAX_GRID) -> int:
     """How far an eager draw of `n` numbers moves the offset."""
     return -(-n // (_eager_threads(n, max_grid) * _numbers_per_block(dtype)))
@@ -77,13 +137,19 @@ def _eager_threads(n: int, max_grid: int) -> int:
     return _EAGER_BLOCK_SIZE * min(max(-(-n // _EAGER_BLOCK_SIZE), 1), max_grid)
 
 
-def _eager_units(seed: int, offset: int, n: int, dtype: DTypeLike, max_grid: int) -> Floats:
+def _eager_words(
+    seed: int, offset: int, n: int, rounds: int, max_grid: int, threads: int | None = None
+) -> NDArray[np.uint64]:
     """By round, thread and component: each thread has a subsequence, and takes a block each round."""
-    offsets = np.uint64(offset) + np.arange(eager_blocks_used(n, dtype, max_grid), dtype=np.uint64)
-    return _units(block(seed, offsets[:, None], np.arange(min(n, _eager_threads(n, max_grid)))), dtype)
+    offsets = np.uint64(offset) + np.arange(rounds, dtype=np.uint64)
+    return block(seed, offsets[:, None], np.arange(min(n, threads or _eager_threads(n, max_grid))))
 
 
-def _eager_order(values: Floats, n: int) -> Floats:
+def _eager_units(seed: int, offset: int, n: int, dtype: DTypeLike, max_grid: int) -> Floats:
+    return _units(_eager_words(seed, offset, n, eager_blocks_used(n, dtype, max_grid), max_grid), dtype)
+
+
+def _eager_order(values: NDArray[Any], n: int) -> NDArray[Any]:
     return values.transpose(0, 2, 1).ravel()[:n]
 
 

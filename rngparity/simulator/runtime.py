@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from rngparity.simulator import nvrtc, toolchain
@@ -21,7 +22,8 @@ seconds_in_kernels = 0.0
 
 def load(device_name: str, devices: int) -> None:
     """Must run before torch is imported, so that torch binds to these symbols and not to libcudart's."""
-    _library().simulator_configure(device_name.encode(), devices, _launch_handler)
+    major, minor = toolchain.cuda_version() or (0, 0)
+    _library().simulator_configure(device_name.encode(), devices, 1000 * major + 10 * minor, _launch_handler)
     flags = ["-Wl,-soname,libcuda.so,--no-as-needed", _library()._name]
     ctypes.CDLL(str(toolchain.build("driver_alias.c", flags)))
     _compiler().simulator_on_compile(_compile_handler)
@@ -30,7 +32,7 @@ def load(device_name: str, devices: int) -> None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     # Under the driver's soname, it also answers every later dlopen of the driver: a real GPU stays hidden.
-    flags = ["-pthread", "-Wl,-soname,libcuda.so.1", f"-I{toolchain.cuda_headers()}"]
+    flags = ["-pthread", "-Wl,-soname,libcuda.so.1"]
     return ctypes.CDLL(str(toolchain.build("runtime.c", flags)), mode=ctypes.RTLD_GLOBAL)
 
 
@@ -53,16 +55,31 @@ def _kernel(ptx: bytes) -> Kernel:
     return Kernel(ptx.decode())
 
 
-def _launch(ptx: bytes, shape: Any, arguments: int) -> int:
+def _allocations() -> list[tuple[int, int]]:
+    """The start and the end of each piece of memory that a kernel may touch."""
+    count, capacity = 64, 0
+    while count > capacity:
+        capacity, ends = count, (ctypes.c_uint64 * (2 * count))()
+        count = _library().simulator_allocations(ends, ctypes.c_size_t(capacity))
+    return list(zip(ends[0 : 2 * count : 2], ends[1 : 2 * count : 2], strict=True))
+
+
+def launch(ptx: bytes, grid: Sequence[int], block: Sequence[int], arguments: int, shared_bytes: int) -> None:
+    """Run a kernel on the device's memory. `arguments` is the address of an array of pointers."""
     global seconds_in_kernels
     start = time.thread_time()
     try:
-        _kernel(ptx).launch(shape[0:3], shape[3:6], arguments, shared_bytes=shape[6])
+        _kernel(ptx).launch(grid, block, arguments, shared_bytes=shared_bytes, memory=_allocations())
+    finally:
+        seconds_in_kernels += time.thread_time() - start
+
+
+def _launch(ptx: bytes, shape: Any, arguments: int) -> int:
+    try:
+        launch(ptx, shape[0:3], shape[3:6], arguments, shape[6])
     except BaseException as error:  # ctypes would print it and return an arbitrary status
         _library().simulator_explain_failure(f"{type(error).__name__}: {error}".encode())
         return 1
-    finally:
-        seconds_in_kernels += time.thread_time() - start
     return 0
 
 

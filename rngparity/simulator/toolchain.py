@@ -16,11 +16,11 @@ from pathlib import Path
 from rngparity.simulator.errors import SimulatorError
 
 SOURCES = Path(__file__).parent / "csrc"
-# The layout of cudaDeviceProp changes with the major version, and Triton's headers are of this one.
-CUDA_MAJOR = "12"
+CUDA_MAJORS = (12, 13)
 
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-frounding-math")
-_GET_TORCH = f"install a CUDA {CUDA_MAJOR} build of torch, as `pip install 'rngparity[nvfuser]'` does"
+_GET_TORCH = "install a CUDA 12 or 13 build of torch, as `pip install torch` does on Linux"
+_DIGEST_BYTES = 32
 _GET_COMPILER = "install one (`apt install gcc`), or set CC"
 
 
@@ -30,28 +30,16 @@ def unavailable_reason() -> str | None:
         return f"the simulated CUDA device needs Linux, not {sys.platform}: use a Linux container"
     if not shutil.which(compiler := _compiler()[0]):
         return f"the simulated CUDA device needs a C compiler, and {compiler!r} is missing: {_GET_COMPILER}"
-    cuda = _torch_cuda_version()
+    cuda = cuda_version()
     if cuda is None:
         return f"the simulated CUDA device needs torch with CUDA support: {_GET_TORCH}"
-    if cuda.partition(".")[0] != CUDA_MAJOR:
-        return f"the simulated CUDA device has no headers for this torch's CUDA {cuda}: {_GET_TORCH}"
-    if cuda_headers() is None:
-        return (
-            f"the simulated CUDA device needs the CUDA {CUDA_MAJOR} headers that Triton ships: {_GET_TORCH}"
-        )
+    if cuda[0] not in CUDA_MAJORS:
+        return f"the simulated CUDA device does not model this torch's CUDA {cuda[0]}.{cuda[1]}: {_GET_TORCH}"
     return None
 
 
-def cuda_headers() -> Path | None:
-    header = _package_file("triton", "backends/nvidia/include/cuda.h")
-    if header is None:
-        return None
-    right_version = re.search(rf"#define CUDA_VERSION {CUDA_MAJOR}\d\d\d\b".encode(), header.read_bytes())
-    return header.parent if right_version else None
-
-
 def build(source: str, flags: Sequence[str] = ()) -> Path:
-    """The shared library of one file of `csrc`. It is compiled unless the cache holds it."""
+    """The shared library of one file of `csrc`. It is compiled unless the cache holds it whole."""
     if not shutil.which(compiler := _compiler()[0]):
         raise SimulatorError(
             f"cannot build {source}: the C compiler {compiler!r} is missing: {_GET_COMPILER}"
@@ -61,7 +49,7 @@ def build(source: str, flags: Sequence[str] = ()) -> Path:
     for path in [SOURCES / source, *sorted(SOURCES.glob("*.h"))]:
         key.update(path.read_bytes())
     library = cache_directory() / f"{Path(source).stem}-{key.hexdigest()[:16]}.so"
-    if not library.exists():
+    if not _is_whole(library):
         try:
             _compile(command, library)
         except OSError as error:
@@ -69,6 +57,15 @@ def build(source: str, flags: Sequence[str] = ()) -> Path:
                 f"cannot build {source} in {library.parent}: {error}; point XDG_CACHE_HOME elsewhere"
             ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends with the digest of the rest. Loading a damaged one could crash the process."""
+    try:
+        contents = library.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(contents[:-_DIGEST_BYTES]).digest() == contents[-_DIGEST_BYTES:]
 
 
 def _compile(command: list[str], library: Path) -> None:
@@ -79,6 +76,8 @@ def _compile(command: list[str], library: Path) -> None:
         result = subprocess.run([*command, "-o", str(built)], capture_output=True, text=True)
         if result.returncode:
             raise SimulatorError(f"the C compiler failed: {shlex.join(command)}\n{result.stderr}".strip())
+        contents = built.read_bytes()
+        built.write_bytes(contents + hashlib.sha256(contents).digest())
         built.replace(library)
 
 
@@ -90,10 +89,11 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rngparity", "simulator")
 
 
-def _torch_cuda_version() -> str | None:
+def cuda_version() -> tuple[int, int] | None:
+    """The major and minor version of the CUDA that torch was built for. Torch is not imported."""
     version = _package_file("torch", "version.py")
-    found = version and re.search(r"^cuda\b.*= *['\"]([\d.]+)", version.read_text(), re.MULTILINE)
-    return found[1] if found else None
+    found = version and re.search(r"^cuda\b.*= *['\"](\d+)\.(\d+)", version.read_text(), re.MULTILINE)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _package_file(package: str, name: str) -> Path | None:

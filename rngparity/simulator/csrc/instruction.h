@@ -60,7 +60,7 @@ enum Opcode {
   FLOAT_TO_INTEGER,
   FLOAT_COMPARE,
 
-  ADDRESS,         // d = a + b, which must be a multiple of `immediate`
+  ADDRESS,         // d = a + b, which must be a multiple of `immediate`, and have so many bytes mapped
   SHARED_ADDRESS,  // the same, from an offset into shared memory
   LOAD,            // d = *(a + immediate)
   STORE,           // *(a + immediate) = b
@@ -70,7 +70,7 @@ enum Opcode {
   JUMP_UNLESS,
   BARRIER,  // number a, for b threads; for the whole block if b is 0
   // The threads in the mask e meet, and each gets the a of the lane that `mode`, b and c choose.
-  // Slot `immediate` is set to whether that lane was in range.
+  // Slot `immediate` is set to whether that lane was in range. A reduction combines the a of them all.
   SHUFFLE,
   SLEEP,
   EXIT,
@@ -82,7 +82,10 @@ enum Type { U8, U16, U32, U64, S8, S16, S32, S64, F16, BF16, F32, F64 };
 enum Rounding { NEAREST, TOWARD_ZERO, DOWNWARD, UPWARD };
 enum Flag { FLUSH_SUBNORMALS = 1, SATURATE = 2, PROPAGATE_NAN = 4 };
 enum Relation { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
-enum Shuffle { SHUFFLE_INDEX, SHUFFLE_UP, SHUFFLE_DOWN, SHUFFLE_BUTTERFLY };
+enum Shuffle {
+  SHUFFLE_INDEX, SHUFFLE_UP, SHUFFLE_DOWN, SHUFFLE_BUTTERFLY,
+  REDUCE_ADD, REDUCE_MIN, REDUCE_MAX, REDUCE_AND, REDUCE_OR, REDUCE_XOR,
+};
 
 // The first slots of every thread, which the interpreter fills.
 enum Special {
@@ -97,7 +100,7 @@ enum Special {
 // What a preset's value is added to: nothing, the thread's local memory, or it is an argument's index.
 enum Base { CONSTANT, LOCAL, ARGUMENT };
 
-enum Outcome { FINISHED, REFUSED, MISALIGNED, OUTSIDE_SHARED_MEMORY, DEADLOCKED, STALLED, OUT_OF_MEMORY };
+enum Outcome { FINISHED, REFUSED, MISALIGNED, UNMAPPED, OUTSIDE_SHARED_MEMORY, DEADLOCKED, STALLED, OUT_OF_MEMORY };
 
 typedef struct {
   uint8_t opcode, type, source_type;
@@ -112,10 +115,15 @@ typedef struct {
 } Preset;
 
 typedef struct {
+  uint64_t start, end;
+} Range;
+
+typedef struct {
   const Instruction *instructions;
   const Preset *presets;
   void **arguments;
-  uint64_t preset_count, slot_count, local_bytes, shared_bytes;
+  const Range *mapped;  // in order, and apart from each block's own memory
+  uint64_t mapped_count, preset_count, slot_count, local_bytes, shared_bytes;
   uint64_t patience;  // how many loop iterations may pass, over all threads, with no thread finishing
   uint32_t grid[3], block[3];
   uint64_t stopped_at;  // set on failure: the index of the instruction

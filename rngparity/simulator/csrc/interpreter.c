@@ -34,6 +34,7 @@ typedef struct {
 typedef struct {
   Launch *launch;
   int block_size;
+  size_t block_bytes;  // of a block's memory, from its shared memory on
   uint64_t idle;  // loop iterations since a thread last exited
   enum Outcome outcome;
 } Machine;
@@ -63,6 +64,14 @@ static inline void store(Slot address, Slot value, int type) {
     case 32: *(uint32_t *)to = value; break;
     default: *(uint64_t *)to = value;
   }
+}
+
+static inline bool is_mapped(const Machine *machine, const Slot *slots, Slot address, Slot bytes) {
+  if (address - slots[SHARED_BASE] < machine->block_bytes) return true;
+  const Range *range = machine->launch->mapped;
+  for (size_t count = machine->launch->mapped_count; count > 1; count -= count / 2)
+    if (range[count / 2].start <= address) range += count / 2;
+  return range->start <= address && address < range->end && bytes <= range->end - address;
 }
 
 static State run_thread(Machine *machine, Thread *thread) {
@@ -117,6 +126,7 @@ static State run_thread(Machine *machine, Thread *thread) {
       case ADDRESS:
         D = A + B;
         if (D & (i->immediate - 1)) return stop(machine, MISALIGNED, i), YIELDED;
+        if (!is_mapped(machine, slots, D, i->immediate)) return stop(machine, UNMAPPED, i), YIELDED;
         break;
       case SHARED_ADDRESS: {
         Slot offset = (uint32_t)(A + B);
@@ -187,6 +197,22 @@ static int source_lane(int mode, int lane, Slot operand, Slot limits) {
   return (mode == SHUFFLE_UP ? source >= bound : source <= bound) ? source : -1;
 }
 
+static Slot reduction(const Instruction *i, const Slot *offered, uint32_t lanes) {
+  Slot total = offered[__builtin_ctz(lanes)];
+  while (lanes &= lanes - 1) {
+    const Slot x = offered[__builtin_ctz(lanes)];
+    switch (i->mode) {
+      case REDUCE_ADD: total += x; break;
+      case REDUCE_MIN: total = integer_relation(x, total, i->type) == LESS ? x : total; break;
+      case REDUCE_MAX: total = integer_relation(x, total, i->type) == LESS ? total : x; break;
+      case REDUCE_AND: total &= x; break;
+      case REDUCE_OR: total |= x; break;
+      default: total ^= x;
+    }
+  }
+  return total;
+}
+
 static bool release_shuffles(Thread *warp, int lanes) {
   uint32_t live = 0, waiting = 0;
   Slot offered[WARP_SIZE] = {0};
@@ -201,9 +227,13 @@ static bool release_shuffles(Thread *warp, int lanes) {
     const Instruction *i = warp[lane].at;
     Slot *slots = warp[lane].slots;
     if (!(waiting >> lane & 1) || slots[i->e] & live & ~waiting) continue;
-    int source = source_lane(i->mode, lane, slots[i->b], slots[i->c]);
-    slots[i->d] = offered[source < 0 ? lane : source];
-    slots[i->immediate] = source >= 0;
+    if (i->mode >= REDUCE_ADD) {
+      slots[i->d] = reduction(i, offered, (slots[i->e] & waiting) | 1u << lane);
+    } else {
+      int source = source_lane(i->mode, lane, slots[i->b], slots[i->c]);
+      slots[i->d] = offered[source < 0 ? lane : source];
+      slots[i->immediate] = source >= 0;
+    }
     release(warp + lane), released = true;
   }
   return released;
@@ -212,6 +242,10 @@ static bool release_shuffles(Thread *warp, int lanes) {
 // ---- Blocks
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+static size_t bytes_per_thread(const Launch *launch) {
+  return aligned(launch->local_bytes) + aligned(launch->slot_count * sizeof(Slot));
+}
 
 static void set_coordinates(Slot *xyz, uint64_t index, const uint32_t *extent) {
   for (int axis = 0; axis < 3; index /= extent[axis++]) xyz[axis] = index % extent[axis];
@@ -224,7 +258,7 @@ static void free_block(Block *block) {
 
 // Fills the slots that are the same in every block, so that a finished block can be started again.
 static Block *new_block(const Launch *launch, int block_size) {
-  const size_t thread_bytes = aligned(launch->local_bytes) + aligned(launch->slot_count * sizeof(Slot));
+  const size_t thread_bytes = bytes_per_thread(launch);
   Block *block = malloc(sizeof *block + block_size * sizeof(Thread));
   if (!block) return NULL;
   block->memory = calloc(1, ALIGNMENT + aligned(launch->shared_bytes) + block_size * thread_bytes);
@@ -288,6 +322,7 @@ static void run_block(Machine *machine, Block *block) {
 
 enum Outcome run_kernel(Launch *launch) {
   Machine machine = {.launch = launch, .block_size = launch->block[0] * launch->block[1] * launch->block[2]};
+  machine.block_bytes = aligned(launch->shared_bytes) + machine.block_size * bytes_per_thread(launch);
   const uint64_t block_count = (uint64_t)launch->grid[0] * launch->grid[1] * launch->grid[2];
   // The first `resident` blocks are waiting; those after them are finished, and free for reuse.
   Block *blocks[MAX_RESIDENT_BLOCKS] = {0};

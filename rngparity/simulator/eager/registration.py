@@ -13,6 +13,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from rngparity.simulator.eager import draws
+from rngparity.simulator.eager.fused_attention import STAND_INS
 from rngparity.simulator.eager.host import run_on_host
 from rngparity.simulator.eager.substitutes import SUBSTITUTES
 from rngparity.simulator.errors import SimulatorError
@@ -39,12 +40,7 @@ _NATIVE = {
 }
 # These have one kernel for all devices, which launches CUDA code without dispatching again.
 _COMPOSITE = ("_convolution", "convolution")
-_KERNELS: dict[str, Callable[..., Any]] = {
-    "uniform_": draws.uniform_,
-    "normal_": draws.normal_,
-    "native_dropout": draws.native_dropout,
-    **SUBSTITUTES,
-}
+_KERNELS: dict[str, Callable[..., Any]] = draws.MODELS | STAND_INS | SUBSTITUTES
 _AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
 
 _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
@@ -59,11 +55,7 @@ def register_host_kernels() -> None:
             if name.partition(".")[0] not in _NATIVE:
                 _library.impl(name, functools.partial(_run, name), "CUDA")
 
-    # Steer composite ops away from the kernels that only a GPU library has.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cudnn.enabled = False  # its convolutions and RNNs have no stand-ins
     # NVML would count the machine's real GPUs. On -1, torch asks the runtime instead.
     torch.cuda._device_count_nvml = lambda: -1
 

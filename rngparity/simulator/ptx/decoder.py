@@ -7,7 +7,7 @@ Kernels are full of assertions and slow paths that none does.
 from dataclasses import dataclass, field
 
 from rngparity.simulator.errors import SimulatorError
-from rngparity.simulator.ptx import instructions
+from rngparity.simulator.ptx import arithmetic, forms, memory, warps  # noqa: F401  (they register models)
 from rngparity.simulator.ptx.operands import Operands, Unmodelled, split_list
 from rngparity.simulator.ptx.parser import Function, Label, Module, Operation, Registers, Scope, Variable
 from rngparity.simulator.ptx.table import Table
@@ -77,7 +77,7 @@ class Decoder:
             elif operation.mnemonic in ("call", "call.uni"):
                 self._call(operation.operands, frame)
             else:
-                instructions.emit(operation, self._operands)
+                forms.emit(operation, self._operands)
         except Unmodelled:
             del table.instructions[start:]
             table.emit("REFUSE")

@@ -1,7 +1,7 @@
 """Give each operand's text a slot, following PTX's scopes."""
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rngparity.simulator.ptx.parser import Registers, Variable
@@ -26,7 +26,7 @@ class Operands:
     def __init__(self, table: Table) -> None:
         self.table = table
         # Scratch slots for PTX instructions that take several of ours.
-        self.scratch = [table.new_slot() for _ in range(5)]
+        self.scratch = [table.new_slot() for _ in range(16)]
         self.carry = table.new_slot()
         self.sink = table.new_slot()
         self._function = ""
@@ -81,9 +81,28 @@ class Operands:
         except ValueError:
             raise Unmodelled from None
 
-    def address(self, text: str, size: int, shared: bool, into: int) -> int:
+    def address(self, text: str, size: int, space: str | None, into: int) -> int:
         """Emit the computation of `[base+offset]`, checked for an access of `size` bytes."""
-        base, _, offset = text.strip("[]").replace(" ", "").partition("+")
-        opcode = "SHARED_ADDRESS" if shared else "ADDRESS"
-        self.table.emit(opcode, into, self.read(base), self.read(offset or "0"), immediate=size)
+        name, _, offset = text.strip("[]").replace(" ", "").partition("+")
+        base = self.widened_local(self.read(name), into) if space == "local" else self.read(name)
+        opcode = "SHARED_ADDRESS" if space == "shared" else "ADDRESS"
+        self.table.emit(opcode, into, base, self.read(offset or "0"), immediate=size)
         return into
+
+    def widened_local(self, address: int, into: int) -> int:
+        """Emit the whole of a local address, of which Triton keeps only the low 32 bits."""
+        start = self.table.preset("LOCAL", 0)
+        self.table.emit("SUB", into, address, start)
+        self.table.emit("EXTEND", into, into, type="S64", source_type="S32")
+        self.table.emit("ADD", into, into, start)
+        return into
+
+    def pack(self, target: int, parts: Sequence[int], bits: int) -> None:
+        """Emit the joining of `parts`, lowest first."""
+        packed, constant = parts[0], self.table.constant
+        for index, part in enumerate(parts[1:], 1):
+            self.table.emit(
+                "INSERT_BITS", self.scratch[0], part, packed, constant(index * bits), constant(bits)
+            )
+            packed = self.scratch[0]
+        self.table.emit("MOVE", target, packed)

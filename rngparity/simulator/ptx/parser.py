@@ -15,7 +15,9 @@ _FUNCTION = re.compile(
 )
 _VARIABLE = re.compile(
     r"\s*(?:\.(?:visible|weak|extern)\s+)*\.(?P<space>global|const|shared|local|param)\s+"
-    r"(?:\.align\s+(?P<align>\d+)\s+)?\.(?P<type>\w+)\s+(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?"
+    r"(?:\.align\s+(?P<align>\d+)\s+)?\.(?P<type>\w+)\s+"
+    r"(?:\.ptr\s*(?:\.(?:global|const|shared|local)\s*)?(?:\.align\s+\d+)?\s+)?"  # what a pointer points to
+    r"(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?"
     r"(?:\s*=\s*(?P<values>[^;]+))?\s*(?:;|\Z)"
 )
 _DEBUG_SECTION = re.compile(r"\s*\.section[^}]*\}")

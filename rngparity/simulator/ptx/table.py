@@ -29,6 +29,8 @@ class Launch(ctypes.Structure):
         ("instructions", ctypes.c_char_p),
         ("presets", ctypes.c_char_p),
         ("arguments", ctypes.c_void_p),
+        ("mapped", ctypes.c_char_p),
+        ("mapped_count", ctypes.c_uint64),
         ("preset_count", ctypes.c_uint64),
         ("slot_count", ctypes.c_uint64),
         ("local_bytes", ctypes.c_uint64),
@@ -56,7 +58,7 @@ class Table:
         self.shared_bytes = 0
         self.instructions: list[list[int]] = []
         self.presets: dict[tuple[str, int], int] = {}
-        self._global_memory: list[ctypes.Array[ctypes.c_char]] = []
+        self.global_memory: list[ctypes.Array[ctypes.c_char]] = []
         self._dynamic_shared_slot = self.new_slot()
 
     def new_slot(self) -> int:
@@ -84,7 +86,7 @@ class Table:
             offset = _round_up(self.local_bytes, variable.align)
             self.local_bytes = offset + size
             return self.preset("LOCAL", offset)
-        self._global_memory.append(buffer := ctypes.create_string_buffer(size + variable.align))
+        self.global_memory.append(buffer := ctypes.create_string_buffer(size + variable.align))
         address = _round_up(ctypes.addressof(buffer), variable.align)
         contents = _initial_bytes(variable)[:size]
         ctypes.memmove(address, contents, len(contents))
