@@ -101,8 +101,8 @@ class Executor:
     @property
     def in_advice(self) -> str:
         """How it stands as an argument of a call that a report advises."""
-        is_named = self.name == self.built_in and not self.has_options
-        return f'"{self.name}"' if is_named else f"<the executor {self.name!r}>"
+        is_named = self.name.removesuffix("+cuda") == self.built_in and not self.has_options
+        return f'"{self.built_in}"' if is_named else f"<the executor {self.name!r}>"
 
     @property
     def keeps_parts(self) -> bool:

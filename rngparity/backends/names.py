@@ -1,11 +1,11 @@
-"""The one grammar for naming an executor: `NAME[+explicit][+pin_eager | +pin_philox]`."""
+"""The one grammar for naming an executor: `NAME[+cuda][+explicit][+pin_eager | +pin_philox]`."""
 
 import re
 from dataclasses import dataclass
 
 from rngparity.core.errors import ExecutorUnavailable, UsageError
 
-GRAMMAR = "NAME[+explicit][+pin_eager | +pin_philox]"
+GRAMMAR = "NAME[+cuda][+explicit][+pin_eager | +pin_philox]"
 
 _BASE = re.compile(r"[\w.]+(?::[\w.]+)?")
 _PINS = {"pin_eager": "eager", "pin_philox": "philox"}
@@ -19,14 +19,23 @@ class ExecutorName:
         base: A built-in executor's name, or `module:attribute` for a user's own.
         explicit: It is told each draw's offset.
         pin: The kind of streams that it is pinned to.
+        cuda: Programs are moved to a GPU, or else to the simulated device.
     """
 
     base: str
     explicit: bool = False
     pin: str | None = None
+    cuda: bool = False
 
     def __str__(self) -> str:
-        return self.base + ("+explicit" if self.explicit else "") + (f"+pin_{self.pin}" if self.pin else "")
+        return (
+            self.compiler + ("+explicit" if self.explicit else "") + (f"+pin_{self.pin}" if self.pin else "")
+        )
+
+    @property
+    def compiler(self) -> str:
+        """The name without the modes that mend its streams."""
+        return f"{self.base}+cuda" if self.cuda else self.base
 
     @property
     def is_users(self) -> bool:
@@ -43,11 +52,11 @@ def parse_name(text: object) -> ExecutorName:
         raise UsageError(f"an executor is a name or an rngparity.Executor, not {text!r}")
     base, *modes = text.split("+")
     pins = [_PINS[mode] for mode in modes if mode in _PINS]
-    name = ExecutorName(base, "explicit" in modes, pins[0] if pins else None)
+    name = ExecutorName(base, "explicit" in modes, pins[0] if pins else None, "cuda" in modes)
     if _BASE.fullmatch(base) and str(name) == text:
         return name
     mistake = ""
-    if strange := [mode for mode in modes if mode not in ("explicit", *_PINS)]:
+    if strange := [mode for mode in modes if mode not in ("cuda", "explicit", *_PINS)]:
         mistake = f" It has the unknown mode {strange[0]!r}."
     elif len(pins) > 1:
         mistake = f" {name} is pinned already."

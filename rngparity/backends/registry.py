@@ -9,7 +9,7 @@ from typing import Any
 from rngparity.backends import as_compiled, export, lightning_thunder, nvfuser_direct, pytorch
 from rngparity.backends import requirements as needs
 from rngparity.backends.executor import Executor
-from rngparity.backends.names import ExecutorName
+from rngparity.backends.names import ExecutorName, parse_name
 from rngparity.compat.released import moved_names
 from rngparity.core.errors import ExecutorUnavailable, UsageError
 from rngparity.core.wording import describe, unknown
@@ -52,8 +52,15 @@ BUILT_IN = {
 
 
 def unavailable_reason(name: str) -> str | None:
-    """Why a built-in executor cannot run here, and how to mend that."""
-    return next(filter(None, (missing() for missing in BUILT_IN[name].requirements)), None)
+    """Why an executor cannot run here, and how to mend that. Of a user's own, only the device is known."""
+    parsed = parse_name(name)
+    requirements = () if parsed.is_users else BUILT_IN[parsed.base].requirements
+    if parsed.cuda:  # there Inductor writes Triton in the place of C++
+        requirements = (
+            needs.cuda_device,
+            *(needs.triton if each is needs.cpp_compiler else each for each in requirements),
+        )
+    return next(filter(None, (missing() for missing in requirements)), None)
 
 
 def available_executors() -> list[str]:
@@ -80,14 +87,21 @@ def unpinned_executor(name: ExecutorName, label: str, options: dict[str, Any]) -
             raise UsageError(f"only {', '.join(able)} has explicit offsets; try {name.base}+pin_philox")
         if options.setdefault("offsets", "explicit") != "explicit":
             raise UsageError(f"{name} contradicts offsets={options['offsets']!r}")
-    if name.is_users:
-        if options:
-            raise UsageError(f"{name.base} is not built in, and takes no options")
-        return replace(_imported(name.base), name=label)
-    if name.base not in BUILT_IN:
+    if not name.is_users and name.base not in BUILT_IN:
         raise ExecutorUnavailable(unknown("executor", name.base, BUILT_IN, "The built-in ones"))
-    if reason := unavailable_reason(name.base):
-        raise ExecutorUnavailable(f"executor {name.base!r} is not available: {reason}")
+    if reason := unavailable_reason(name.compiler):
+        raise ExecutorUnavailable(f"executor {name.compiler!r} is not available: {reason}")
+    made = _users(name, label, options) if name.is_users else _built_in(name, label, options)
+    return replace(made, device="cuda") if name.cuda else made
+
+
+def _users(name: ExecutorName, label: str, options: dict[str, Any]) -> Executor:
+    if options:
+        raise UsageError(f"{name.base} is not built in, and takes no options")
+    return replace(_imported(name.base), name=label)
+
+
+def _built_in(name: ExecutorName, label: str, options: dict[str, Any]) -> Executor:
     make = BUILT_IN[name.base].make
     try:
         inspect.signature(make).bind(label, **options)

@@ -21,6 +21,16 @@ def real_gpu() -> str | None:
     return None if has_gpu() and not simulator.is_installed() else "it needs a real CUDA GPU"
 
 
+def cuda_device() -> str | None:
+    if has_gpu() or (reason := simulator.unavailable_reason()) is None:
+        return None
+    return f"there is no GPU, and the simulated device cannot run: {reason}"
+
+
+def triton() -> str | None:
+    return None if find_spec("triton") else "Inductor needs Triton on CUDA: pip install triton"
+
+
 def cpp_compiler() -> str | None:
     from torch._inductor import config
 
@@ -46,6 +56,4 @@ def thunder() -> str | None:
 def nvfuser() -> str | None:
     if find_spec("nvfuser_direct") is None:
         return "nvFuser is not installed: pip install 'rngparity[nvfuser]', under Python 3.10 or 3.12"
-    if has_gpu() or (reason := simulator.unavailable_reason()) is None:
-        return None
-    return f"there is no GPU, and the simulated device cannot run: {reason}"
+    return cuda_device()

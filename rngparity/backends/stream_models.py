@@ -6,13 +6,15 @@ They serve only for hypotheses, each of which a replay in eager must confirm.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rngparity.compat.patches import setting
 from rngparity.simulator import philox
-from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
+from rngparity.tracing.kernels import KernelCall, default_generator, state_from, tensors_in
 from rngparity.tracing.recording import RecordedKernel
 
 
@@ -32,6 +34,25 @@ PIN_KEY_LIMIT = 2**62
 """A call that is pinned to Philox takes a key below this from the CPU generator."""
 _STANDARD_FAMILIES = ("uniform", "normal", "mask")
 
+T = TypeVar("T")
+
+
+@dataclass
+class Seeds:
+    """What the draws of one call on CUDA take from, beside the default generator.
+
+    Attributes:
+        graph_safe: The states of AOTAutograd's own generators that no draw has taken yet. None is for asking
+            whether a model applies, and stands for any.
+        batch: The seed and offset from which Inductor drew all the seeds of its present graph at once, and
+            the least that they can be.
+        taken: How many of those have been used.
+    """
+
+    graph_safe: tuple[bytes, ...] | None = None
+    batch: tuple[int, int, int] | None = None
+    taken: int = 0
+
 
 def as_eager(recorded: RecordedKernel) -> Tensor | None:
     call = recorded.kernel.detached()
@@ -41,6 +62,8 @@ def as_eager(recorded: RecordedKernel) -> Tensor | None:
 def _in_memory_order(recorded: RecordedKernel, dims: Sequence[int]) -> Tensor | None:
     """Torch's kernel on an operand whose dimensions lie in memory in this order, outermost first."""
     call = recorded.kernel.detached()
+    if call.kernel.is_fused:
+        return None
     if not call.args or not isinstance(call.args[0], Tensor) or not 2 <= call.args[0].ndim == len(dims):
         return None
     operand = call.args[0].permute(*dims).contiguous().permute([dims.index(i) for i in range(len(dims))])
@@ -77,11 +100,11 @@ def _in_one_block(recorded: RecordedKernel) -> Tensor | None:
 
 def _from_units(recorded: RecordedKernel, units: Tensor) -> Tensor | None:
     call = recorded.kernel
-    if call.kernel.family == "mask":
+    if call.kernel.is_mask:
         return units.to(call.device).lt(call.keep_probability)
     if call.kernel.family == "uniform" and call.kernel.support:
         low, high = call.kernel.support(call.arguments)
-        return low + (high - low) * units
+        return low + (high - low) * units.to(call.device)
     return None
 
 
@@ -140,6 +163,7 @@ def _as_philox(
 ) -> Tensor | None:
     """nvFuser's layout of a Philox stream. Its coins come from float32, but Thunder's from their dtype."""
     family, shape, dtype = recorded.kernel.kernel.family, recorded.draw.shape, _float_dtype(recorded)
+    family = "mask" if recorded.kernel.kernel.is_mask else family
     if coins_in_dtype and (family != "mask" or dtype == torch.float32):
         return None
     if family not in _STANDARD_FAMILIES or (start := position(recorded)) is None:
@@ -178,19 +202,95 @@ def _as_inductor(
     return _from_standard(recorded, numbers)
 
 
+def _as_triton(
+    recorded: RecordedKernel,
+    seeds: Seeds,
+    *,
+    opens_graph: bool = False,
+    graph_safe: bool = False,
+    relaid: bool = False,
+    whole_blocks: bool = False,
+    decomposed: bool = False,
+) -> Tensor | None:
+    """Inductor on CUDA. Each draw has a seed, and element i in memory order is made at the offset i.
+
+    Args:
+        opens_graph: The draw is the first after a graph break, so a new batch of seeds is drawn.
+        graph_safe: If the draw opens a batch and is checkpointed, that comes from a graph-safe generator.
+        whole_blocks: As with `use_rand4x`, a block serves four elements.
+    """
+    call, shape = recorded.kernel, torch.Size(recorded.draw.shape)
+    is_dropout, is_integer = call.name == "native_dropout", call.name in ("randint", "randint_like")
+    if call.device.type != "cuda" or not (is_integer or call.kernel.family in _STANDARD_FAMILIES):
+        return None
+    follows = "like" in call.name or is_dropout
+    usual, other = (_strides(recorded, like_operand=follows == flag) for flag in (True, False))
+    if (
+        (relaid and usual == other)
+        or (decomposed and not is_dropout)
+        or shape.numel() > MOST_ELEMENTS_MODELLED
+    ):
+        return None
+    if opens_graph or seeds.batch is None:
+        reserve = partial(_next_offset, recorded)
+        is_apart = graph_safe and recorded.is_checkpointed
+        position = _from_graph_safe(reserve, recorded, seeds) if is_apart else reserve()
+        if position is None:
+            return None
+        # Under a graph-safe generator the op runs as it is defined, and otherwise as Inductor lowers it.
+        seeds.batch, seeds.taken = (*position, 0 if is_apart else -(2**63)), 0
+    seeds.taken += 1
+    key, offset, least = seeds.batch
+    seed = (int(philox.eager_bits(key, offset, seeds.taken, 64)[-1]) % (2**63 - 1 - least) + least) % 2**64
+    if is_integer:
+        low, high = call.kernel.support(call.arguments)  # type: ignore[misc]
+        above_low = philox.triton_bits(seed, shape.numel()) % np.uint64(high - low)
+        return torch.from_numpy(above_low.view(np.int64) + low).as_strided(shape, other if relaid else usual)
+    model = philox.triton_randn if call.kernel.family == "normal" else philox.triton_rand
+    numbers = torch.from_numpy(model(seed, shape.numel(), whole_blocks=whole_blocks))
+    numbers = numbers.as_strided(shape, other if relaid else usual)
+    if is_dropout and not decomposed:
+        return numbers.gt(1 - call.keep_probability)
+    return _from_standard(recorded, numbers)
+
+
+def _from_graph_safe(draw: Callable[[], T], recorded: RecordedKernel, seeds: Seeds) -> T | None:
+    """`draw`, from the next of AOTAutograd's own generators. The default one is left where it is."""
+    if seeds.graph_safe == () or recorded.kernel.device.type != "cuda" or not recorded.is_checkpointed:
+        return None
+    generator = default_generator(recorded.kernel.device)
+    if seeds.graph_safe is None:
+        state = torch.Generator(generator.device).manual_seed(generator.initial_seed() ^ 1).get_state()
+    else:
+        state, seeds.graph_safe = state_from(seeds.graph_safe[0]), seeds.graph_safe[1:]
+    with setting(generator.get_state, generator.set_state, state):
+        return draw()
+
+
+def _as_graph_safe(recorded: RecordedKernel, seeds: Seeds) -> Tensor | None:
+    return _from_graph_safe(partial(as_eager, recorded), recorded, seeds)
+
+
 @dataclass(frozen=True)
 class StreamModel:
     """One way to make a draw's numbers.
 
     Attributes:
-        sample: Makes the draw from the generator's present state. None if the model does not apply to it.
+        make: Takes the recorded draw and, if it `takes_seeds`, the call's `Seeds`.
         words: How a finding says it, after "stream 1".
         layout_of: The model whose numbers it puts in another order, if that is all that it does.
+        is_graph_safe: The numbers come from a generator that AOTAutograd keeps for itself.
     """
 
-    sample: Callable[[RecordedKernel], Tensor | None]
+    make: Callable[..., Tensor | None]
     words: str
     layout_of: "StreamModel | None" = None
+    takes_seeds: bool = False
+    is_graph_safe: bool = False
+
+    def sample(self, recorded: RecordedKernel, seeds: Seeds | None = None) -> Tensor | None:
+        """Make the draw from the generator's present state. None if the model does not apply to it."""
+        return self.make(recorded, seeds or Seeds()) if self.takes_seeds else self.make(recorded)
 
     @property
     def algorithm(self) -> "StreamModel":
@@ -203,11 +303,13 @@ class Style:
 
     Attributes:
         only, never: The ops that the models get, and those that they do not.
+        spare: Further models that single draws may turn out to have.
     """
 
     models: tuple[StreamModel, ...]
     only: tuple[str, ...] | None = None
     never: tuple[str, ...] = ()
+    spare: tuple[StreamModel, ...] = ()
 
     def model_of(self, recorded: RecordedKernel) -> StreamModel:
         """The model for one draw. Finding it moves the generators."""
@@ -253,7 +355,39 @@ _BY_INDUCTOR = (
 )
 _INDUCTOR_RELAID = StreamModel(partial(_as_inductor, relaid=True), "by Inductor, in another order", _INDUCTOR)
 
+
+def _triton(words: str = "", layout_of: StreamModel | None = None, **manner: bool) -> StreamModel:
+    is_graph_safe = manner.get("graph_safe", False)
+    return StreamModel(partial(_as_triton, **manner), f"by Triton{words}", layout_of, True, is_graph_safe)
+
+
+_TRITON = _triton()
+_TRITON_RELAID = _triton(", in another order", _TRITON, relaid=True)
+_APART = ", from a graph-safe generator"
+_TRITON_APART = _triton(_APART, graph_safe=True)
+_BY_TRITON = (
+    Style((_TRITON,), spare=(_triton(", in a new graph", _TRITON, opens_graph=True),)),
+    Style((_TRITON,), only=("dropout", "randn_like", "randn")),
+    Style((_TRITON_RELAID, _TRITON)),
+    Style((_triton(", four from a block", whole_blocks=True),)),
+    Style((_triton(", decomposed", decomposed=True), _TRITON)),
+)
+_GRAPH_SAFE = StreamModel(_as_graph_safe, "from a graph-safe generator", None, True, True)
+
+GRAPH_SAFE_STREAMS = (
+    Style((_GRAPH_SAFE,)),
+    Style((_TRITON, _GRAPH_SAFE)),
+    Style((_TRITON_APART, _GRAPH_SAFE)),
+    Style((_triton(f"{_APART}, four from a block", graph_safe=True, whole_blocks=True), _GRAPH_SAFE)),
+)
+"""For a call in which AOTAutograd is seen to have generators of its own, under whichever executor."""
 NVFUSER_STREAMS = (*_BY_NVFUSER, *TORCH_STREAMS)
-INDUCTOR_STREAMS = (TORCH_STREAMS[0], *_BY_INDUCTOR, *TORCH_STREAMS[1:], Style((_INDUCTOR_RELAID, _INDUCTOR)))
+INDUCTOR_STREAMS = (
+    TORCH_STREAMS[0],
+    *_BY_INDUCTOR,
+    *_BY_TRITON,
+    *TORCH_STREAMS[1:],
+    Style((_INDUCTOR_RELAID, _INDUCTOR)),
+)
 ANY_STREAMS = (*_BY_NVFUSER, *INDUCTOR_STREAMS)
 PINNED_STREAMS = (Style((StreamModel(partial(_as_philox, _pinned_offset), "by the Philox pin"),)),)

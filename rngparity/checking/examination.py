@@ -25,6 +25,7 @@ from rngparity.report.results import ExecutorReport, Outcome
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions
 from rngparity.running.trial import Crash, Trial
+from rngparity.running.variants import Variant
 from rngparity.tracing.replay import align
 
 
@@ -55,6 +56,9 @@ def obstacle(reference: Reference, executor: Executor, options: CheckOptions) ->
         return None  # `check` has raised, unless some property can judge such a program
     if all(needs_draws in each.needs for each in properties) and (reason := needs_draws(trial)):
         return Outcome(Status.SKIPPED, reasons=(reason,))
+    if not reference.run(reference.base, reference.seed).values:
+        reason = "the function returns no tensor or number and writes to none, so there is nothing to compare"
+        return Outcome(Status.INCONCLUSIVE, reasons=(reason,))
     if not reference.memo(_is_reproducible, lambda: _is_reproducible(reference)):
         reason = (
             "in eager itself, one seed gives different outputs: the function has state or a source of "
@@ -156,10 +160,11 @@ def _coverage(trial: Trial) -> tuple[str, tuple[tuple[Draw, str], ...]]:
         return "not run", ()
     if trial.reference.failure is not None:
         return "run to see whether it raises, as eager does", ()
-    recording = trial.reference.recording(trial.baseline.grad)
+    variant = next((Variant(grad) for grad in trial.modes if trial.has_run(Variant(grad))), trial.baseline)
+    recording = trial.reference.recording(variant.grad)
     try:
-        evidence = trial.run(trial.baseline, trial.reference.seed).evidence
-        observed = trial.watched(trial.baseline).evidence.observed_draws if evidence.has_graphs else []
+        evidence = trial.run(variant, trial.reference.seed).evidence
+        observed = trial.watched(variant).evidence.observed_draws if evidence.has_graphs else []
     except Crash:
         return "did not run", ()
     except HarnessError as bug:

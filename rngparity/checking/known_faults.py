@@ -40,10 +40,15 @@ class KnownFault(Pattern):
     needs: Sequence[str] = ()
     report: str | None = None
 
+    def applies_to(self, executor: str, program: str | None) -> bool:
+        """A plain name stands for that executor on either device."""
+        applies = super().applies_to
+        return applies(executor, program) or applies(executor.removesuffix("+cuda"), program)
+
     def validate(self, programs: Collection[str] | None) -> None:
         is_finding = self.cause not in (Cause.CRASHED, Cause.UNDECIDED)
         allowed = {
-            "executors": BUILT_IN,
+            "executors": [*BUILT_IN, *(f"{name}+cuda" for name in BUILT_IN)],
             "versions": PACKAGES,
             "properties": PROPERTIES if is_finding else [*PROPERTIES, ANY_PROPERTY],
             "programs": self.programs if programs is None else [*programs, GENERATED],

@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.compat.patches import setting, shared
 from rngparity.core.wording import describe
+from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
 from rngparity.tracing.flow import is_dense
 from rngparity.tracing.kernels import KernelCall, tensors_in
@@ -64,12 +64,9 @@ _default_float64 = partial(setting, torch.get_default_dtype, torch.set_default_d
 @contextmanager
 def _float64_kernels() -> Iterator[None]:
     """Steers composite ops away from the fused kernels that have no float64."""
-    kernels = [SDPBackend.MATH]
-    if not torch.cuda.is_initialized():
-        kernels.append(SDPBackend.FLASH_ATTENTION)
     no_mkldnn = setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
     no_cudnn = setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False)
-    with no_mkldnn, no_cudnn, sdpa_kernel(kernels):
+    with no_mkldnn, no_cudnn:
         yield
 
 
@@ -102,6 +99,8 @@ class Float64(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.failure is not None or _only_describes_memory(op):
             return op(*args, **kwargs)
+        if fused_attention.is_fused_attention(op):
+            return self._unfused(KernelCall(op, args, kwargs))
         written = _written(op, args, kwargs)
         if _makes_its_own_values(op):
             result = op(*args, **kwargs)
@@ -132,6 +131,14 @@ class Float64(TorchDispatchMode):
         else:
             if self._decides and isinstance(result, bool | int | float | complex):
                 return wide_result
+        return result
+
+    def _unfused(self, call: KernelCall) -> Any:
+        """Plain ops have twins. With dropout it is the replay that recomputes the results, from its mask."""
+        result = call.run()
+        if not call.arguments["dropout_p"]:
+            with self:
+                fused_attention.recompute(call.op, call.arguments, result, None)
         return result
 
     def _run_wide(self, op: Any, args: Any, kwargs: dict[str, Any], copies: dict[int, Tensor]) -> Any:

@@ -137,8 +137,8 @@ def numbers_of(
     dtype, family = draw.dtype or stream.dtype, kernel.kernel.family
     values = _real(stream, kernel)
     eps = torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
-    is_unknown = values.isnan() & (family in ("mask", "slopes"))
-    if family == "mask":
+    is_unknown = values.isnan() & (family in ("mask", "attention", "slopes"))
+    if kernel.kernel.is_mask:
         possible, allowed = (values == 0) | (values == 1), "0 or 1"
     else:
         low, high = _support(kernel, dtype)
@@ -151,7 +151,7 @@ def numbers_of(
         impossible = impossible or "has a permutation with a value that occurs twice"
     numbers = partial(Numbers, call, draw, impossible=impossible)
 
-    if family == "mask":
+    if kernel.kernel.is_mask:
         chance = _wide(kernel.keep_probability).numpy()
         return numbers(_coded(values, possible, np.int8), chance, max(eps / 2, 1e-6), is_mask=True)
     if kernel.name in _DISTRIBUTION_FUNCTIONS:

@@ -28,6 +28,8 @@ _EXACT = frozenset(
         "sign", "threshold", "threshold_backward", "trunc", "where", "cummax", "cummin",
     }
 )  # fmt: skip
+_TF32_ULPS = 2.0**12
+"""Half a unit in the last of TF32's 10 bits, in units of the last of float32's 23."""
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LOW_BITS = {torch.bfloat16: 0xF, torch.float16: 0x1F, torch.float32: 0x3FF, torch.float64: 0x3FF}
 
@@ -48,11 +50,21 @@ def _rounding_of(op: Any) -> _Rounding:
         return _Rounding.EXACT
     if name == "_to_copy":
         return _Rounding.CASTS
-    if name in KERNELS and KERNELS[name].family != "hidden":
+    if name in KERNELS and not KERNELS[name].is_fused:
         return _Rounding.DRAWS
     if torch.Tag.pointwise in op.tags or any(part in name for part in _ROUNDING_PARTS):
         return _Rounding.ROUNDS
     return _Rounding.SUMS if any(part in name for part in _SUMMING_PARTS) else _Rounding.EXACT
+
+
+def _may_use_tf32(op: Any, operand: Tensor) -> bool:
+    """Whether the user's settings let this op round its float32 factors to TF32."""
+    if not operand.is_cuda or operand.dtype != torch.float32:
+        return False
+    name, backends = name_of(op), torch.backends
+    if "conv" in name or "rnn" in name:
+        return bool((backends.cudnn.conv if "conv" in name else backends.cudnn.rnn).fp32_precision == "tf32")  # type: ignore[attr-defined]
+    return "mm" in name and backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _floats(things: Sequence[Any]) -> list[Tensor]:
@@ -122,7 +134,8 @@ class Jitter(TorchDispatchMode):
         if is_wide and _floats([operand]):
             args[first] = moved = operand.clone()
             places = torch.arange(moved.numel(), dtype=_BITS[moved.itemsize], device=moved.device)
-            self._move(moved, 1.0, True, places.view(moved.shape))
+            is_tf32 = _may_use_tf32(op, moved)
+            self._move(moved, _TF32_ULPS if is_tf32 else 1.0, not is_tf32, places.view(moved.shape))
         return args
 
     def _move(self, tensor: Tensor, scale: float, spare_short: bool, places: Tensor | None = None) -> None:

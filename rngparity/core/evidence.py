@@ -58,6 +58,7 @@ class Evidence:
     Attributes:
         extras: How many draws and intermediates were returned beside the program's outputs.
         has_graphs: Dynamo's graphs ran, so that a draw outside them was left to eager.
+        graph_safe: The states, before the call, of the generators that AOTAutograd keeps for itself.
     """
 
     coverage: Coverage = Coverage(True, "plain PyTorch")
@@ -65,3 +66,4 @@ class Evidence:
     observed_draws: list[ObservedDraw] = field(default_factory=list)
     extras: int = 0
     has_graphs: bool = False
+    graph_safe: tuple[bytes, ...] = ()

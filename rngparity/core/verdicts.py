@@ -33,6 +33,7 @@ class Cause(Word):
     MERGED = "merged"
     REDRAWN = "redrawn"
     FROZEN = "frozen"
+    UNSEEDED = "unseeded"
     LAYOUT = "layout"
     ALGORITHM = "algorithm"
     RANGE = "range"

@@ -113,7 +113,10 @@ def _causes(
     for draw in (draw for draw in changed if draw not in merged):
         if a.schedule is not None and b.schedule is not None:
             one, other = a.schedule.models[draw], b.schedule.models[draw]
-            if _models_differ(trial, recording.kernels[draw], one, other, seed):
+            if one.is_graph_safe != other.is_graph_safe:
+                named.add(Cause.UNSEEDED)
+                yield Cause.UNSEEDED, (draw,)
+            elif _models_differ(trial, recording.kernels[draw], one, other, seed):
                 cause = Cause.LAYOUT if one.algorithm == other.algorithm else Cause.ALGORITHM
                 named.add(cause)
                 yield cause, (draw,)
@@ -227,6 +230,21 @@ def _without_streams(
         if all(same_stream(streams[i], eagers.streams[i]) for i in streams if i in eagers.streams):
             return Explanation(Cause.MISCOMPILED)
     return UNKNOWN
+
+
+def unseeded_draws(trial: Trial, variant: Variant, call: int) -> Explanation:
+    """The draws of a variant that take from AOTAutograd's own generators."""
+    recording, hypothesis = (
+        trial.reference.recording(variant.grad, call),
+        recover_streams(trial, variant, call),
+    )
+    if hypothesis is not None and hypothesis.schedule is not None:
+        indices = sorted(index for index, model in hypothesis.schedule.models.items() if model.is_graph_safe)
+        fate = "takes from a graph-safe generator, which only the first call seeds"
+    else:
+        indices = [index for index, recorded in recording.kernels.items() if recorded.is_checkpointed]
+        fate = "checkpointed: it may take from a graph-safe generator, which only the first call seeds"
+    return Explanation(Cause.UNSEEDED, tuple(recording.draws[i] for i in indices), ((fate,),) * len(indices))
 
 
 def explain_generators(

@@ -197,7 +197,7 @@ class _Collector:
         self.first_uses.setdefault(event.before, (call, draw))
         honest = partial(redraw, 2**30 + len(self.numbers), event)
         self.numbers.append(numbers_of(call, draw, event.call, stream, honest))
-        if self.hypothesis.exposed is None or event.call.kernel.family not in ("mask", "slopes"):
+        if self.hypothesis.exposed is None or event.call.kernel.family not in ("mask", "attention", "slopes"):
             return
         if canonical(draw.op) in DECOMPOSITIONS:
             self._attentions.append((len(self.numbers) - 1, given))

@@ -79,7 +79,9 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
     draw, kernel, name = recorded.draw, recorded.kernel, canonical(recorded.call.name)
     given, writer = recorded.call.given, _CallWriter()
     operand = next(iter(tensors_in((given.args, given.kwargs))), None)
-    takes_operand = kernel.kernel.family in ("mask", "slopes", "hidden") and operand is not None
+    takes_operand = (
+        kernel.kernel.family in ("mask", "slopes") or kernel.kernel.is_fused
+    ) and operand is not None
     dtype = (operand.dtype if takes_operand and operand is not None else draw.dtype) or torch.float32
 
     def kind(expression: str, **details: Any) -> DrawKind:
@@ -92,7 +94,7 @@ def draw_kind(recorded: RecordedKernel) -> DrawKind | None:
         args = [f"(x * 0){shaped}", f"(x * 0){shaped}", f"((x.tril() - x.tril(-1)) * {WIDTH}){shaped}"]
         call = writer.call(F.scaled_dot_product_attention, args, {"dropout_p": repr(p)})
         return kind(f"{call}[0, 0]", shows_stream=False)
-    if kernel.kernel.family == "hidden":
+    if kernel.kernel.is_fused:
         return None
     if draw.op == "uniform_like" and kernel.kernel.support:
         bounds = map(repr, kernel.kernel.support(kernel.arguments))

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from rngparity.backends.stream_models import EAGER, StreamModel, Style
+from rngparity.backends.stream_models import EAGER, Seeds, StreamModel, Style
 from rngparity.tracing.kernels import state_bytes
 from rngparity.tracing.recording import Recording
 
@@ -42,14 +42,16 @@ class Schedule:
         models = dict(self.slots)
         return models | {copy: models[original] for copy, original in self.merged}
 
-    def draw(self, recording: Recording) -> tuple[dict[int, Tensor], set[bytes]]:
+    def draw(
+        self, recording: Recording, graph_safe: tuple[bytes, ...] = ()
+    ) -> tuple[dict[int, Tensor], set[bytes]]:
         """Move the generators through the schedule. Gives the streams, and the states that were used."""
-        streams, used = {}, set()
+        streams, used, seeds = {}, set(), Seeds(graph_safe)
         for index, model in self.slots:
             recorded = recording.kernels[index]
             if 0 not in recorded.draw.shape:
                 used.add(state_bytes(recorded.kernel.generator))
-            if (stream := model.sample(recorded)) is not None:
+            if (stream := model.sample(recorded, seeds)) is not None:
                 streams[index] = stream
         return streams | {copy: streams[source] for copy, source in self.merged if source in streams}, used
 
@@ -178,7 +180,9 @@ def _neighbours(
 
 
 def _models(styles: Sequence[Style]) -> list[StreamModel]:
-    return list(dict.fromkeys([EAGER, *(model for style in styles for model in style.models)]))
+    return list(
+        dict.fromkeys([EAGER, *(model for style in styles for model in (*style.models, *style.spare))])
+    )
 
 
 def _alike(recording: Recording, a: int, b: int) -> bool:
@@ -197,55 +201,60 @@ def same_stream(a: Tensor, b: Tensor) -> bool:
     return bool((close | a.isnan() | b.isnan()).all())
 
 
-def decode(recording: Recording, streams: Mapping[int, Tensor], styles: Sequence[Style]) -> Schedule | None:
+def decode(
+    recording: Recording,
+    streams: Mapping[int, Tensor],
+    styles: Sequence[Style],
+    graph_safe: tuple[bytes, ...],
+) -> Schedule | None:
     """The schedule that gives these streams, if there is one. Moves the generators.
 
     A draw whose stream is not given is in it only if a later one shows that it was made.
     """
     waiting = [index for index in schedulable(recording) if index in streams]
     unknown = [index for index in schedulable(recording) if index not in streams]
-    models, schedule = _models(styles), Schedule(())
-
-    def next_slots(skipped: Sequence[int]) -> list[Slot]:
-        """The next draw with a given stream, after as few of `skipped` as will do."""
-        if slot := _next_slot(recording, streams, waiting, models):
-            return [slot]
-        if not skipped:
-            return []
-        recorded, ends = recording.kernels[skipped[0]], set()
-        state = recorded.kernel.generator.get_state()
-        for model in models:
-            if (
-                model.sample(recorded) is not None
-                and (end := state_bytes(recorded.kernel.generator)) not in ends
-            ):
-                ends.add(end)
-                if rest := next_slots(skipped[1:]):
-                    return [(skipped[0], model), *rest]
-            recorded.kernel.generator.set_state(state)
-        return []
-
+    decoder, schedule = _Decoder(recording, streams, _models(styles), Seeds(graph_safe)), Schedule(())
     while waiting:
-        if not (slots := next_slots(unknown[:_MOST_SKIPPED])):
+        if not (slots := decoder.next_slots(waiting, unknown[:_MOST_SKIPPED])):
             return None
         found = slots[-1][0]
         waiting.remove(found)
         del unknown[: len(slots) - 1]
         twins = [i for i in waiting if same_stream(streams[i], streams[found]) and streams[i].numel() > 16]
-        waiting[:] = [index for index in waiting if index not in twins]
+        waiting = [index for index in waiting if index not in twins]
         schedule = Schedule((*schedule.slots, *slots), (*schedule.merged, *((twin, found) for twin in twins)))
     return schedule
 
 
-def _next_slot(
-    recording: Recording, streams: Mapping[int, Tensor], waiting: Sequence[int], models: Sequence[StreamModel]
-) -> Slot | None:
-    for index, model in itertools.product(waiting[:16], models):
-        recorded = recording.kernels[index]
-        generator = recorded.kernel.generator
-        state = generator.get_state()
-        stream = model.sample(recorded)
-        if stream is not None and same_stream(stream, streams[index]):
-            return index, model
-        generator.set_state(state)
-    return None
+@dataclass
+class _Decoder:
+    """Moves the generators and `seeds` on by the slots that it finds, and takes back each wrong try."""
+
+    recording: Recording
+    streams: Mapping[int, Tensor]
+    models: Sequence[StreamModel]
+    seeds: Seeds
+
+    def next_slots(self, waiting: Sequence[int], skipped: Sequence[int]) -> list[Slot]:
+        """The next of the `waiting` draws, after as few of the `skipped` as will do."""
+        for index in waiting[:16]:
+            for model, stream in self._tries(index):
+                if same_stream(stream, self.streams[index]):
+                    return [(index, model)]
+        ends = []
+        for model, _ in self._tries(skipped[0]) if skipped else ():
+            end = state_bytes(self.recording.kernels[skipped[0]].kernel.generator), replace(self.seeds)
+            if end not in ends:
+                ends.append(end)
+                if rest := self.next_slots(waiting, skipped[1:]):
+                    return [(skipped[0], model), *rest]
+        return []
+
+    def _tries(self, index: int) -> Iterator[tuple[StreamModel, Tensor]]:
+        recorded = self.recording.kernels[index]
+        state, seeds = recorded.kernel.generator.get_state(), replace(self.seeds)
+        for model in self.models:
+            if (stream := model.sample(recorded, self.seeds)) is not None:
+                yield model, stream
+            recorded.kernel.generator.set_state(state)
+            self.seeds = replace(seeds)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from rngparity.backends.stream_models import GRAPH_SAFE_STREAMS, Style
 from rngparity.compare.distance import distance, identical
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.draws import Exposure
@@ -72,8 +73,9 @@ class StreamHypothesis:
             return {}
         if not self.schedule.places.keys() <= recording.kernels.keys():
             return None
-        with self.trial.reference.subject.starting(self.observed(seed, nth).start):
-            streams, _ = self.schedule.draw(recording)
+        observed = self.observed(seed, nth)
+        with self.trial.reference.subject.starting(observed.start):
+            streams, _ = self.schedule.draw(recording, observed.evidence.graph_safe)
         return {index: _constant(stream) for index, stream in streams.items()}
 
     def sources_in(self, run: Run, seed: int) -> Mapping[int, StreamSource]:
@@ -206,7 +208,7 @@ def _search(eagers: StreamHypothesis) -> StreamHypothesis | None:
         return first
     seed = trial.reference.seed
     recording, subject = eagers.recording(seed), trial.reference.subject
-    live, styles = recording.live_returning(variant.outputs), trial.executor.streams
+    live, styles = recording.live_returning(variant.outputs), styles_of(trial, eagers.observed(seed))
     budget = min(MAX_GUESSES, MAX_REPLAYED_OPS // max(1, recording.ops))
     if recording.reseeded or was_in_vain:
         budget = 0
@@ -264,8 +266,14 @@ def _decoded(exposed: StreamHypothesis, seed: int) -> Schedule | None:
     streams = {
         index: stream for index, stream in exposed.replayed(seed, quick=True)[1].items() if index in shown
     }
-    with exposed.trial.reference.subject.starting(exposed.observed(seed).start):
-        return decode(recording, streams, exposed.trial.executor.streams) if streams else None
+    trial, run = exposed.trial, exposed.observed(seed)
+    with trial.reference.subject.starting(run.start):
+        return decode(recording, streams, styles_of(trial, run), run.evidence.graph_safe) if streams else None
+
+
+def styles_of(trial: Trial, run: Run) -> tuple[Style, ...]:
+    """The ways in which the executor may have made the draws of this run."""
+    return (*(GRAPH_SAFE_STREAMS if run.evidence.graph_safe else ()), *trial.executor.streams)
 
 
 def schedule_of(hypothesis: StreamHypothesis, seed: int) -> Schedule | None:

@@ -81,7 +81,7 @@ class Fault:
         for known in faults_known_here():
             is_specific = known.cause not in VAGUE_CAUSES or known.message  # lest it excuse any miscompile
             has_its_needs = features(self.symptom.case).issuperset(known.needs)
-            if is_specific and has_its_needs and known.matches(name.base, None, problem):
+            if is_specific and has_its_needs and known.matches(name.compiler, None, problem):
                 return known
         return None
 

@@ -7,14 +7,15 @@ suspicion, and verdicts and causes are left to the properties of `check`.
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from rngparity.backends.stream_models import StreamModel
+from rngparity.backends.stream_models import Seeds, StreamModel
 from rngparity.diagnosis.schedules import FITS, Schedule, nearest_schedule
+from rngparity.diagnosis.stream_recovery import styles_of
 from rngparity.fuzzing.clock import Clock
 from rngparity.judging.gradients import after_other_draws
 from rngparity.programs import Program
@@ -22,7 +23,7 @@ from rngparity.programs.evaluation import Streams, coarsest_eps, error, evaluate
 from rngparity.running.subject import Conditions, Run, cotangent
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad
-from rngparity.tracing.kernels import default_generator, state_bytes
+from rngparity.tracing.kernels import default_generator, state_bytes, state_from
 
 # Of a value's scale. The models of normal streams are no more exact than this, and another stream moves
 # a tame value by 0.6% at least, and by 5 roundings.
@@ -53,14 +54,14 @@ class StreamDecoder:
         self._trial, self._program, self._run = trial, program, run
         self._recording = trial.reference.recording(Grad.OFF)
         self._args = [arg.detach().double() for arg in program.args]
-        self._samples: dict[tuple[int, StreamModel, bytes], tuple[Tensor, bytes]] = {}
+        self._samples: dict[tuple[int, StreamModel, bytes, object], tuple[Tensor, bytes, Seeds]] = {}
         with trial.reference.subject.starting(run.start):
             self._start = state_bytes(default_generator(torch.device(trial.executor.device)))
 
     def nearest(self) -> Schedule:
         live = frozenset(map(self._program.draws.index, self._program.live_draws))
         budget = 150 + 15 * len(self._program.draws) ** 2  # the swaps grow as the square
-        styles = self._trial.executor.streams
+        styles = styles_of(self._trial, self._run)
         with self._trial.reference.subject.starting(self._run.start):
             return nearest_schedule(self._recording, live, styles, self._distance, budget)
 
@@ -92,15 +93,21 @@ class StreamDecoder:
     def _draw(self, schedule: Schedule) -> Streams:
         """`Schedule.draw` with a cache, since the guesses of a search share most of their samples."""
         program, state, streams = self._program, self._start, {}
+        seeds = Seeds(self._run.evidence.graph_safe)
         for index, model in schedule.slots:
-            key, recorded = (index, model, state), self._recording.kernels[index]
+            key, recorded = (index, model, state, astuple(seeds)), self._recording.kernels[index]
             if key not in self._samples:
-                generator = recorded.kernel.generator
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-                numbers = model.sample(recorded)
-                assert numbers is not None
-                self._samples[key] = laid_out(program, program.draws[index], numbers), state_bytes(generator)
-            streams[program.draws[index]], state = self._samples[key]
+                generator, seeds = recorded.kernel.generator, replace(seeds)
+                generator.set_state(state_from(state))
+                numbers = model.sample(recorded, seeds)
+                if numbers is None:  # the guess has more graph-safe generators than the call had
+                    numbers = torch.zeros(recorded.draw.shape)
+                self._samples[key] = (
+                    laid_out(program, program.draws[index], numbers),
+                    state_bytes(generator),
+                    seeds,
+                )
+            streams[program.draws[index]], state, seeds = self._samples[key]
         for copy, original in schedule.merged:
             value = program.draws[copy]
             streams[value] = laid_out(program, value, streams[program.draws[original]])
@@ -141,7 +148,7 @@ def screen(trial: Trial, program: Program, clock: Clock) -> Screened:
         return Screened(frozenset({"values"}), decoder)
 
     suspects, computed = set(), {"backward", "values"} if trains else {"values"}
-    if not _is_repeat(program, first, again):
+    if first.evidence.graph_safe or not _is_repeat(program, first, again):
         suspects.add("replay")
     if trial.held_to_eager and not _is_repeat(program, reference.run(Grad.OFF, reference.seed), first):
         suspects.add("eager")

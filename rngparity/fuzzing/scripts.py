@@ -90,10 +90,13 @@ class _Writer:
         return "\n\n".join(parts)
 
 
-def _reference_to(target: Target) -> tuple[str, tuple[str, ...]]:
-    """The source of the unpinned executor as rngparity's functions take it, and the imports for that."""
-    name = replace(target.parts, pin=None)
-    if name.is_users:
+def _reference_to(target: Target, *, moving: bool = False) -> tuple[str, tuple[str, ...]]:
+    """The source of the unpinned executor as rngparity's functions take it, and the imports for that.
+
+    Unless it is `moving`, the script puts its tensors on the device by itself.
+    """
+    name = replace(target.parts, pin=None, cuda=moving and target.parts.cuda)
+    if name.is_users and not name.cuda:
         return name.base.replace(":", "."), (f"import {name.base.partition(':')[0]}",)
     return repr(str(name)), ()
 
@@ -156,7 +159,7 @@ def scripts(target: Target, symptom: Symptom, seed: int) -> Iterator[str]:
 
 def through_check(target: Target, symptom: Symptom, seed: int) -> str:
     """A script that calls `check`, for a symptom that no plain script shows."""
-    program, kind, (executor, imports) = symptom.case.first, symptom.kind, _reference_to(target)
+    program, kind, (executor, imports) = symptom.case.first, symptom.kind, _reference_to(target, moving=True)
     properties = None if kind.cause is Cause.CRASHED else [kind.property]
     options = f"executors=[{executor}], properties={properties}, seed={seed}, pin={target.parts.pin!r}"
     lines = [*imports, "import rngparity"]

@@ -23,16 +23,32 @@ def default_generators() -> tuple[torch.Generator, ...]:
     return cuda.default_generators if cuda.is_initialized() else ()
 
 
+def quiet_alias(generator: torch.Generator) -> torch.Generator:
+    """Another handle on a generator's state.
+
+    cuDNN's RNNs keep a dropout state of their own, which they seed anew once the default generator has been
+    set. They do not notice a change that is made through this handle.
+    """
+    return generator.graphsafe_get_state() if generator.device.type == "cuda" else generator
+
+
 class _Snapshot:
     def __init__(self) -> None:
         self._states: list[torch.Tensor] = []
+        self._seeds: list[int] = []
 
     def take(self) -> None:
         self._states = [generator.get_state() for generator in cuda.default_generators]
+        self._seeds = [generator.initial_seed() for generator in cuda.default_generators]
 
     def restore(self) -> None:
         for generator, state in zip(cuda.default_generators, self._states, strict=True):
             generator.set_state(state)
+
+    def restore_quietly(self) -> None:
+        """cuDNN's RNNs go on undisturbed, unless their generator has been given another seed."""
+        for generator, state, seed in zip(cuda.default_generators, self._states, self._seeds, strict=True):
+            (quiet_alias(generator) if generator.initial_seed() == seed else generator).set_state(state)
 
 
 class CudaBlock:
@@ -69,7 +85,7 @@ class CudaBlock:
     def restore(self) -> None:
         with cuda._initialization_lock:
             if cuda.is_initialized():
-                self._snapshot.restore()
+                (self._snapshot.restore_quietly if self._seed is None else self._snapshot.restore)()
             elif self._queued_snapshot is not None:  # else this is a forked child, which cannot use CUDA
                 self._withdraw(cuda._queued_calls.index(self._queued_snapshot))
         self._queued_snapshot = None  # it refers to self

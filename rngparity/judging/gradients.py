@@ -1,37 +1,45 @@
 """Whether an executor's backward pass draws numbers that it should have reused."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.compare.streams import Verdict, stream_comparator
+from rngparity.compare.distance import distance
+from rngparity.compare.streams import Verdict, redraw, stream_comparator
 from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.schedules import same_stream
+from rngparity.diagnosis.stream_recovery import StreamHypothesis
 from rngparity.generators.cuda import default_generators
 from rngparity.judging.result import PropertyResult
 from rngparity.report.findings import Explanation, ReceivedStream
-from rngparity.running.subject import Conditions
+from rngparity.running.subject import Conditions, Values
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 from rngparity.tracing.kernels import Interceptor, KernelDraw, every_op
+from rngparity.tracing.replay import Replay
 
 WITH_GRAD = Variant(Grad.ON)
 NOT_FORWARDS = "the gradient is not that of the forward pass that ran"
 REDRAWS = "backward draws new random numbers"
 PLAIN = Conditions(Grad.ON, backward=nullcontext)
+_LIKE = 1.25
+"""Distances within this factor of each other count as alike."""
 
 
 @contextmanager
 def after_other_draws() -> Iterator[None]:
     """A block before which every generator has moved, as when other code draws after forward."""
-    for generator in (torch.default_generator, *default_generators()):
-        torch.rand(7, device=generator.device)
+    torch.rand(7, device="cpu")
+    for generator in default_generators():
+        generator.set_offset(generator.get_offset() + 4)  # a draw would take memory on every GPU
     with after_python_draws():
         yield
 
@@ -113,6 +121,40 @@ def drawn_in_backward(trial: Trial, seed: int) -> DrawLog:
     log: DrawLog = []
     trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=lambda: logging_draws(log)))
     return log
+
+
+def recomputed_otherwise(hypothesis: StreamHypothesis, seed: int, own: Values) -> Explanation | None:
+    """The checkpointed draws, if the gradient is as eager's would be with any other numbers in backward.
+
+    A fused kernel shows no draw of its own. But such a gradient lies as far from the right one, and from
+    others of its kind, as those lie from each other.
+    """
+    reference, recording = hypothesis.trial.reference, hypothesis.recording(seed)
+    suspects = [recorded for recorded in recording.kernels.values() if recorded.is_checkpointed]
+    if not suspects:
+        return None
+
+    def gradients(salt: int | None) -> Values:
+        replay = Replay(recording, hypothesis.sources(seed) or {})
+        backward = replay.backward if salt is None else partial(_redrawing, salt)
+        return reference.run_under(seed, Conditions(Grad.ON, backward=backward), replay.forward).gradients
+
+    def apart(a: Values, b: Values) -> float:
+        return math.hypot(*(distance(value, b.get(name)).rms for name, value in a.items()))
+
+    right, one, other = map(gradients, (None, 1, 2))
+    pairs = (apart(own, right), apart(one, right)), (apart(own, one), apart(other, one))
+    if all(0 < expected / _LIKE <= observed <= expected * _LIKE for observed, expected in pairs):
+        return _explanation({each.draw: len(suspects) == 1 for each in suspects})
+    return None
+
+
+def _redrawing(salt: int) -> Interceptor:
+    def overwrite(event: KernelDraw) -> None:
+        if (numbers := redraw(salt, event)) is not None:
+            event.call.overwrite(event.result, numbers, event.operand)
+
+    return Interceptor(overwrite)
 
 
 def rerun_with_other_numbers(trial: Trial, seed: int, streams: Mapping[int, Tensor]) -> list[Draw]:

@@ -19,6 +19,7 @@ from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import DYNAMO, GENERATED_PROGRAMS, TORCH_CALLS, is_jitted
 from rngparity.backends.names import parse_name
+from rngparity.backends.stream_models import PINNED_STREAMS
 from rngparity.compat.dynamo import around_compiles, forced_eager
 from rngparity.core.errors import PinError, RngParityError, UsageError
 from rngparity.core.evidence import Coverage
@@ -196,6 +197,7 @@ def pinned(executor: Executor, streams: str) -> Executor:
         # An executor that traces by itself is given Dynamo's graphs, once they are pinned.
         front_end=DYNAMO if executor.front_end == TORCH_CALLS else executor.front_end,
         measure_coverage=partial(_coverage, executor, streams),
+        streams=(*PINNED_STREAMS, *executor.streams) if streams == "philox" else executor.streams,
         compiled=None,
         pinned=streams,
         standard=None if streams == "eager" or executor.is_reference else _pinned_eager(),
@@ -210,7 +212,7 @@ def executor(name: str, label: str | None = None, **options: Any) -> Executor:
     """The executor of this name, with options for its compiler, as in `executor("inductor", dynamic=True)`.
 
     Args:
-        name: `NAME[+explicit][+pin_eager | +pin_philox]`. NAME is built in, or `module:attribute`.
+        name: `NAME[+cuda][+explicit][+pin_eager | +pin_philox]`. NAME is built in, or `module:attribute`.
         label: Its name in reports, which tells two configurations apart.
     """
     parsed = parse_name(name)

@@ -19,7 +19,9 @@ def pinned_fusion(fn: Any, streams: str) -> Callable[..., Any]:
     program: Program = fn.program
     if streams == "philox":
         lowered = lower(shielded(program), offsets="explicit")
-        return lambda *tensors: lowered.with_key(tensors, keys.take(len(program.draws))[0])
+        return lambda *tensors: lowered.with_key(
+            tensors, keys.take(len(program.draws), [tensors[0].device])[0]
+        )
     given = lower(_taking_its_draws(program), offsets="implicit")
     return lambda *tensors: given(*tensors, *_eagers_draws(program, tensors))
 

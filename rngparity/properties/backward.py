@@ -31,6 +31,7 @@ from rngparity.judging.gradients import (
     WITH_GRAD,
     drawn_again,
     ignores_generators,
+    recomputed_otherwise,
     rerun_with_other_numbers,
 )
 from rngparity.judging.property import Property, needs_autograd, needs_draws
@@ -148,6 +149,9 @@ def _matches_replay(trial: Trial, result: PropertyResult, hypothesis: StreamHypo
     details = [_ANOTHER_GRADIENT, *comparison.details]
     if redrawn := rerun_with_other_numbers(trial, seed, streams):
         result.fails(REDRAWS, drawn_again(redrawn), details, seed)
+        return True
+    if explanation := recomputed_otherwise(hypothesis, seed, own.gradients):
+        result.fails(REDRAWS, explanation, details, seed)
         return True
     recording = hypothesis.recording(seed)
     result.fails(

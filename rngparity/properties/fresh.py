@@ -114,7 +114,7 @@ def _moves_on(hypothesis: StreamHypothesis) -> bool:
     if hypothesis.schedule is None:
         return False
     with reference.subject.starting(first.start):
-        _, used = hypothesis.schedule.draw(recording)
+        _, used = hypothesis.schedule.draw(recording, first.evidence.graph_safe)
     with reference.subject.starting(hypothesis.observed(seed, 1).start):
         generators = [recording.kernels[index].kernel.generator for index, _ in hypothesis.schedule.slots]
         return used.isdisjoint(map(state_bytes, generators))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.verdicts import Cause
-from rngparity.diagnosis.causes import LabelledVariant
+from rngparity.diagnosis.causes import LabelledVariant, unseeded_draws
 from rngparity.judging.contrasts import contrast, judge
 from rngparity.judging.property import Property, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
@@ -32,7 +32,7 @@ def _repeat(trial: Trial, result: PropertyResult, variant: Variant) -> None:
     for call in calls:
         for seed in reference.seeds:
             first = trial.run(variant, seed, call)
-            second = trial.run_again(variant, seed, Conditions(variant.grad, call))
+            second = trial.run_again(variant, seed, Conditions(variant.grad, call), as_left=True)
             headline = "one seed gives other numbers on a later call"
             if not _same(trial, result, variant, call, seed, first, second, headline):
                 return
@@ -75,6 +75,8 @@ def _same(
 
 
 def _explain(trial: Trial, variant: Variant, call: int, first: Run, second: Run) -> Explanation:
+    if first.evidence.graph_safe != second.evidence.graph_safe:
+        return unseeded_draws(trial, variant, call)
     draws = trial.reference.recording(variant.grad, call).draws
     baked = tuple(d for d in draws if first.moved(d.generator) and not second.moved(d.generator))
     if baked:

@@ -16,6 +16,7 @@ CAUSES = {
     Cause.MERGED: "two draws, or two parts of one, got the same numbers",
     Cause.REDRAWN: "numbers that must be reused were drawn again",
     Cause.FROZEN: "numbers that must be new were reused",
+    Cause.UNSEEDED: "the compiler gave the draw a generator of its own, which later seeds do not reach",
     Cause.LAYOUT: "the same draw was laid out in another order in memory",
     Cause.ALGORITHM: "the draw was computed in another way",
     Cause.RANGE: "a value lies outside the draw's range",

@@ -130,7 +130,9 @@ class Subject:
 
     @contextmanager
     def starting(self, start: Start) -> Iterator[None]:
-        with guard(start if isinstance(start, int) else None, self.captured.generators):
+        # On CUDA, backward would run in another thread, which no listener or patch of ours reaches.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, guard(start if isinstance(start, int) else None, self.captured.generators):
             for generator, state in () if isinstance(start, int) else start:
                 set_state(generator, state)
             yield

@@ -1,7 +1,7 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,7 @@ from rngparity.running.reference import Memo, Reference
 from rngparity.running.subject import Conditions, Run, Start
 from rngparity.running.variants import Variant
 from rngparity.tracing.dynamo import Observation, observing
+from rngparity.tracing.graph_safe import GraphSafeGenerators
 from rngparity.tracing.kernels import KernelCall, watching_streams
 from rngparity.tracing.replay import align
 
@@ -56,7 +57,7 @@ class CompiledVariant:
     def __init__(
         self, reference: Reference, executor: Executor, variant: Variant, front_end: FrontEnd
     ) -> None:
-        self.variant, self.watching = variant, False
+        self.variant, self.watching, self.graph_safe = variant, False, GraphSafeGenerators()
         self._executor, self._isolation = executor, Isolation(reference.functions)
         self._subject, self._has_parts = reference.subject, bool(reference.parts)
         self._bypass = Bypass(() if executor.keeps_parts else reference.parts)
@@ -96,6 +97,7 @@ class CompiledVariant:
             if not self._has_parts:
                 stack.enter_context(self._isolation.active())
             seen = stack.enter_context(observing(self._exposure_of_graphs))
+            graph_safe = stack.enter_context(self.graph_safe.noting())
             cuts = stack.enter_context(executor.record_segments()) if executor.record_segments else None
             if self.watching:
                 stack.enter_context(watching_streams(partial(_note_loose_draw, seen)))
@@ -108,7 +110,8 @@ class CompiledVariant:
             outputs = under_test(lambda: dict(zip(compiled.outputs or (), result, strict=True)))
         coverage = under_test(executor.coverage, compiled.function, seen)
         has_graphs = compiled.uses_dynamo and bool(seen.graphs)
-        return outputs, Evidence(coverage, None if cuts is None else tuple(cuts), draws, extras, has_graphs)
+        segments = None if cuts is None else tuple(cuts)
+        return outputs, Evidence(coverage, segments, draws, extras, has_graphs, tuple(graph_safe))
 
 
 def _note_loose_draw(seen: Observation, call: KernelCall, stream: Tensor | None) -> None:
@@ -188,24 +191,31 @@ class Trial:
         if len(self._runs.get(key, ())) < count:
             if variant.exposure is not None and variant not in self._compiled:
                 self._prepare_exposure(variant, conditions)
-            with self.reference.subject.starting(seed):
+            with self._starting(variant, seed):
                 runs = [self._observe(variant, conditions) for _ in range(count)]
             self._runs[key] = self._runs.get(key, []) + runs[len(self._runs.get(key, ())) :]
         self._note_coverage(variant, self._runs[key][0])
         return self._runs[key][:count]
 
-    def run_again(self, variant: Variant, start: Start, conditions: Conditions | None = None) -> Run:
-        """A run that is neither taken from the cache nor kept in it."""
+    def run_again(
+        self, variant: Variant, start: Start, conditions: Conditions | None = None, *, as_left: bool = False
+    ) -> Run:
+        """A run that is neither taken from the cache nor kept in it.
+
+        Args:
+            as_left: The compiler's own generators go on from the last run, as they do for a user who seeds
+                again. Otherwise each run finds them as the first did, so that other promises can be judged.
+        """
         conditions = replace(conditions or Conditions(variant.grad), grad=variant.grad)
         self.run(variant, self.reference.seed, conditions.call)
-        with self.reference.subject.starting(start):
+        with self.reference.subject.starting(start) if as_left else self._starting(variant, start):
             run = self._observe(variant, conditions)
         self._note_coverage(variant, run)
         return run
 
     def run_each(self, variant: Variant, seed: int, *calls: Conditions) -> list[Run]:
         """Successive calls after one seeding, each under its own conditions. None is cached."""
-        with self.reference.subject.starting(seed):
+        with self._starting(variant, seed):
             return [self._observe(variant, conditions) for conditions in calls]
 
     def watched(self, variant: Variant) -> Run:
@@ -219,12 +229,20 @@ class Trial:
         finally:
             self._compiled[variant].watching = False
 
+    def has_run(self, variant: Variant) -> bool:
+        return any(earlier == variant for earlier, _, _ in self._runs)
+
     def cuts(self) -> dict[Variant, Cuts]:
         """How each variant that has run was cut into segments."""
         found = {
             variant: runs[0].evidence.cuts for (variant, _, call), runs in self._runs.items() if not call
         }
         return {variant: cuts for variant, cuts in found.items() if cuts}
+
+    def _starting(self, variant: Variant, start: Start) -> AbstractContextManager[None]:
+        if variant in self._compiled:
+            self._compiled[variant].graph_safe.forget()
+        return self.reference.subject.starting(start)
 
     def _prepare_exposure(self, variant: Variant, conditions: Conditions) -> None:
         subject, seed = self.reference.subject, self.reference.seed

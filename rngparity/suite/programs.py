@@ -164,6 +164,16 @@ def checkpointed_dropout(x: Tensor) -> Any:
     return checkpoint(_transposed_dropout, x, use_reentrant=False)
 
 
+def _attention_block(x: Tensor) -> Tensor:
+    heads = x.view(1, 2, 6, 8)
+    return F.dropout(F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.25), 0.25)
+
+
+@fixed("replay", "backward", args=ramp(-1, 1).sin())
+def checkpointed_attention(x: Tensor) -> Any:
+    return checkpoint(_attention_block, x, use_reentrant=False)
+
+
 @fixed("backward", functorch={"activation_memory_budget": 0.0})
 def dropout_with_no_memory_budget(x: Tensor) -> Tensor:
     return F.dropout(x * 3, 0.5)

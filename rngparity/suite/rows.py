@@ -36,14 +36,14 @@ class Row:
     @property
     def base(self) -> str:
         """A user's executor goes by its path, so it cannot inherit the known faults of a built-in one."""
-        return self.parsed.base
+        return self.parsed.compiler
 
     @property
     def promises_no_faults(self) -> bool:
         return self.parsed.numbers_its_draws
 
     def unavailable_reason(self) -> str | None:
-        return None if self.parsed.is_users else registry.unavailable_reason(self.base)
+        return registry.unavailable_reason(self.name)
 
     def executor(self) -> Executor:
         return as_executor(self.name)
@@ -93,6 +93,9 @@ _CHOSEN = [
     _row("nvfuser", "twin_normals"),
     _row("nvfuser_direct", examples=2),
     _row("eager"),
+    Row(
+        "inductor+cuda", ("two_dropouts", "unused_draw", "checkpointed_dropout", "checkpointed_attention"), 1
+    ),
 ]
 _UNPINNED = {name: _row(name, slow=True) for name in registry.BUILT_IN} | {row.name: row for row in _CHOSEN}
 
@@ -105,11 +108,14 @@ def _pinned(name: str, pin: str, *mended: str, examples: int) -> Row:
 
 DEFAULT_ROWS = [
     *(_UNPINNED[name] for name in registry.default_names()),
+    _UNPINNED["inductor+cuda"],
     replace(_UNPINNED["nvfuser_direct"], name="nvfuser_direct+explicit", campaign=30),
     Row("nvfuser_direct+pin_philox", ("two_reductions",), examples=0, campaign=30),
     _pinned("aot_eager", "eager", "unused_draw", "twin_normals", "dropout_with_no_memory_budget", examples=1),
     _pinned("inductor", "eager", "unused_draw", examples=0),
     _pinned("inductor", "philox", "unused_draw", examples=0),
+    Row("inductor+cuda+pin_eager", ("unused_draw", "checkpointed_attention"), examples=0),
+    Row("inductor+cuda+pin_philox", ("unused_draw", "checkpointed_attention"), examples=0),
     _pinned("thunder", "eager", "two_dropouts", "unused_draw", "checkpointed_dropout", examples=1),
     _pinned("nvfuser", "philox", "two_dropouts", "two_reductions", examples=0),
 ]
@@ -125,4 +131,6 @@ def select_rows(names: Iterable[str] | None) -> list[Row]:
 def _row_named(name: str) -> Row:
     as_executor(name)  # refuses what is unknown or unavailable
     parsed, defaults = parse_name(name), {row.name: row for row in DEFAULT_ROWS}
-    return defaults.get(name) or replace(_UNPINNED.get(parsed.base, Row(name)), name=name)
+    return defaults.get(name) or replace(
+        _UNPINNED.get(parsed.compiler) or _UNPINNED.get(parsed.base, Row(name)), name=name
+    )

@@ -59,7 +59,7 @@ def _cell(verdicts: Sequence[Cell]) -> str:
 def _devices(rows: dict[str, list[SuiteResult]]) -> Iterator[str]:
     for device in sorted({result.device for found in rows.values() for result in found if result.device}):
         if device == simulator.DEVICE_NAME:
-            yield f"* on the {device}: the real nvFuser, with its kernels run on the CPU. No GPU was used."
+            yield f"* on the {device}: the real compilers, with kernels run on the CPU. No GPU was used."
         else:
             there = [name for name, found in rows.items() if any(r.device == device for r in found)]
             yield f"on the {device}: {', '.join(there)}"

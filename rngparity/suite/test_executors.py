@@ -64,7 +64,7 @@ def test_unavailable(row: Row, request: pytest.FixtureRequest) -> None:
 
 
 def test_fixed(row: Row, case: SuiteProgram, request: pytest.FixtureRequest) -> None:
-    if reason := case.not_under.get(row.name) or case.not_under.get(row.base):
+    if reason := case.not_under.get(row.name) or case.not_under.get(row.parsed.base):
         pytest.skip(f"{row.name}: {reason}")
     _conclude(request, row, case, _judged(request.config, row, case))
 

@@ -27,14 +27,24 @@ class RandomKernel:
     """An ATen kernel that draws.
 
     Attributes:
-        family: What kind of numbers it makes; "hidden" if they never leave the kernel.
+        family: What kind of numbers it makes; "hidden" if they never leave the kernel. "attention" is
+            a mask that does not leave it either, but can be found out.
         support: The half-open range of its numbers, from its arguments.
         reads_self: Whether the values of `self` matter, or only its shape.
     """
 
-    family: Literal["uniform", "normal", "mask", "slopes", "other", "hidden"]
+    family: Literal["uniform", "normal", "mask", "slopes", "other", "attention", "hidden"]
     support: Support | None = None
     reads_self: bool = False
+
+    @property
+    def is_mask(self) -> bool:
+        return self.family in ("mask", "attention")
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it uses its numbers up in other work, so that they are none of its results."""
+        return self.family in ("attention", "hidden")
 
 
 def _between(low: str, high: str) -> Support:
@@ -49,6 +59,7 @@ _SMALLEST = math.ulp(0.0)
 _UNIT = RandomKernel("uniform", lambda _: (0.0, 1.0))
 _INTEGER = RandomKernel("other", _between("low", "high"))
 _HIDDEN = RandomKernel("hidden", reads_self=True)
+_ATTENTION = RandomKernel("attention", reads_self=True)
 
 KERNELS: dict[str, RandomKernel] = {
     "rand": _UNIT,
@@ -84,9 +95,9 @@ KERNELS: dict[str, RandomKernel] = {
     "_flash_attention_forward_no_dropout_inplace": _HIDDEN,
     "_lstm_mps": _HIDDEN,
     "_scaled_dot_product_attention_math_for_mps": _HIDDEN,
-    "_scaled_dot_product_cudnn_attention": _HIDDEN,
-    "_scaled_dot_product_efficient_attention": _HIDDEN,
-    "_scaled_dot_product_flash_attention": _HIDDEN,
+    "_scaled_dot_product_cudnn_attention": _ATTENTION,
+    "_scaled_dot_product_efficient_attention": _ATTENTION,
+    "_scaled_dot_product_flash_attention": _ATTENTION,
     "_scaled_dot_product_flash_attention_for_cpu": _HIDDEN,
     "_scaled_dot_product_fused_attention_overrideable": _HIDDEN,
     "_triton_scaled_dot_attention": _HIDDEN,
@@ -194,7 +205,7 @@ ATTENTIONS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 CALLS: dict[str, Call] = {
-    **{name: Call() for name, kernel in KERNELS.items() if kernel.family != "hidden"},
+    **{name: Call() for name, kernel in KERNELS.items() if not kernel.is_fused},
     "native_dropout": Call(_dropout_active(True), None),
     "_fused_dropout": Call(reveal=None),
     "rrelu_with_noise": Call(lambda given: bool(given(4, "training")), _rrelu_slopes),

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rngparity.core.blame import own_code
+from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, NEVER_DRAW, RandomKernel, canonical, name_of
 
 
@@ -37,6 +38,25 @@ def same_generator(a: Any, b: Any) -> bool:
 
 def state_bytes(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
+
+
+def state_from(octets: bytes) -> Tensor:
+    """The inverse of `state_bytes`."""
+    return torch.frombuffer(bytearray(octets), dtype=torch.uint8)
+
+
+ALIGNMENT = 16
+"""In bytes. CUDA's kernels take another path, or refuse, where an address is no multiple of it."""
+
+
+def _copy_for_kernel(tensor: Tensor) -> Tensor:
+    """On CUDA the copy has the gaps and the alignment of the original, which decide how a kernel draws."""
+    if not tensor.is_cuda or type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.numel():
+        return tensor.detach().clone()
+    lead = tensor.storage_offset() % (ALIGNMENT // tensor.itemsize)
+    span = lead + 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.detach().as_strided((span,), (1,), tensor.storage_offset() - lead).clone()
+    return memory.as_strided(tensor.shape, tensor.stride(), lead)
 
 
 @dataclass(frozen=True)
@@ -103,18 +123,23 @@ class KernelCall:
 
     def detached(self) -> "KernelCall":
         """A copy that can be run again, whatever becomes of the program's tensors."""
-        args, kwargs = tree_map_only(Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs))
+        args, kwargs = tree_map_only(Tensor, _copy_for_kernel, (self.args, self.kwargs))
         return KernelCall(self.op, args, kwargs)
 
     def stream(self, result: Any) -> Tensor | None:
-        """The tensor that holds the call's numbers, if they leave the kernel."""
+        """The tensor that holds the call's numbers, if they can be had."""
         if self.kernel.family == "hidden":
             return None
+        if self.kernel.family == "attention":
+            return fused_attention.mask_of(self.op, self.arguments, result)
         stream: Tensor = result[1] if isinstance(result, tuple) else result
         return self.args[1] if self.kernel.family == "slopes" and stream is result else stream
 
     def overwrite(self, result: Any, numbers: Tensor, operand: Tensor | None) -> None:
         """Make `result` what it would be had the kernel drawn `numbers`; `operand` is its former input."""
+        if self.kernel.family == "attention":
+            fused_attention.recompute(self.op, self.arguments, result, numbers)
+            return
         stream = self.stream(result)
         assert stream is not None
         stream.copy_(numbers)
@@ -131,8 +156,8 @@ class KernelCall:
     def keep_probability(self) -> Any:
         """For a mask, the chance of a one."""
         arguments = self.arguments
-        p: Any = arguments.get("p", arguments.get("self"))
-        return 1 - p if self.name == "native_dropout" else p
+        p: Any = arguments.get("p", arguments.get("dropout_p", arguments.get("self")))
+        return 1 - p if self.name == "native_dropout" or "dropout_p" in arguments else p
 
 
 @dataclass(frozen=True)
@@ -146,6 +171,8 @@ class KernelDraw:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.call.kernel.family == "attention":
+            return fused_attention.mask_shape(self.call.arguments)
         stream = self.call.stream(self.result)
         shown = tensors_in(self.result) if stream is None else [stream]
         return tuple(shown[0].shape) if shown else ()
@@ -283,7 +310,7 @@ class Interceptor(DrawMode):
         operand = args[0].clone() if overwrites_operand else args[0] if args else None
         result = call.run()
         draw = KernelDraw(call, result, before, operand if isinstance(operand, Tensor) else None)
-        empty = call.kernel.family != "hidden" and 0 in draw.shape
+        empty = not call.kernel.is_fused and 0 in draw.shape
         if empty or state_bytes(generator) != before:
             self._report(draw)
         return result

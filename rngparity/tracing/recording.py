@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils import checkpoint
 
 from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
@@ -21,6 +22,7 @@ from rngparity.tracing.kernels import (
     every_op,
     same_generator,
     state_bytes,
+    state_from,
     tensors_in,
 )
 
@@ -33,6 +35,10 @@ class RecordedKernel:
     kernel: KernelCall
     call: TorchCall
     stack: tuple[Line, ...]
+
+    @property
+    def is_checkpointed(self) -> bool:
+        return any(line.file == checkpoint.__file__ for line in self.stack)
 
 
 @dataclass
@@ -152,14 +158,17 @@ class Recorder:
         elif name == "private":
             after = generator.get_state()
             try:  # `on_use` is to see the generator as it was
-                generator.set_state(torch.frombuffer(bytearray(event.before), dtype=torch.uint8))
+                generator.set_state(state_from(event.before))
                 self._on_use(generator)
             finally:
                 generator.set_state(after)
         self._seen_moving.append(generator)
 
         call = self._calls.current or TorchCall(-len(self.recording.draws), kernel.name, None, Given((), {}))
-        stream, results = kernel.stream(event.result), tensors_in(event.result)
+        stream, results = (
+            None if kernel.kernel.is_fused else kernel.stream(event.result),
+            tensors_in(event.result),
+        )
         dtype = results[0].dtype if results else None
         draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
         self.recording.kernels[draw.index] = RecordedKernel(draw, kernel.detached(), call, place.stack)

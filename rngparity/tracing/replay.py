@@ -3,21 +3,44 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rngparity.core.draws import Draw, ObservedDraw, Site
+from rngparity.tracing import fused_attention
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import CALLS, Given, canonical
 from rngparity.tracing.flow import in_backward
-from rngparity.tracing.kernels import Interceptor, KernelDraw
+from rngparity.tracing.kernels import Interceptor, KernelCall, KernelDraw
 from rngparity.tracing.recording import RecordedKernel, Recording
 
 StreamSource = Callable[[KernelDraw, Given], Tensor | None]
 """Gives a draw's stream, from the kernel's own draw and the arguments of the torch call around it."""
 OnReplayedDraw = Callable[[Draw, KernelDraw, Given, Tensor], None]
 """Hears of a draw, with the stream that it ends up with."""
+
+
+class _Substituting(Interceptor):
+    """Fused attention's backward kernel would make its own mask again. This gives it the one in `masks`."""
+
+    def __init__(
+        self,
+        on_draw: Callable[[KernelDraw], None],
+        enters: Callable[[Any], bool],
+        masks: Mapping[fused_attention.Position, Tensor],
+    ) -> None:
+        super().__init__(on_draw, enters)
+        self._masks = masks
+
+    def other(self, call: KernelCall) -> Any:
+        result = call.run()
+        if self._masks and fused_attention.is_fused_attention(call.op) and call.arguments["dropout_p"]:
+            mask = self._masks.get(fused_attention.position_of(call.op, call.arguments))
+            if mask is not None:
+                fused_attention.recompute(call.op, call.arguments, result, mask)
+        return result
 
 
 class Replay:
@@ -48,15 +71,16 @@ class Replay:
         self._enters = recording.hosts.__contains__
         self._calls = CallTracker()
         self._by_state: dict[tuple[bytes, tuple[int, ...]], int] = {}
+        self._fused_masks: dict[fused_attention.Position, Tensor] = {}
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        with self._calls, Interceptor(self._on_draw, self._enters):
+        with self._calls, _Substituting(self._on_draw, self._enters, self._fused_masks):
             yield
         self.diverged |= next(self._expected, None) is not None
 
     def backward(self) -> Interceptor:
-        return Interceptor(self._on_recomputation, self._enters)
+        return _Substituting(self._on_recomputation, self._enters, self._fused_masks)
 
     def _on_draw(self, event: KernelDraw) -> None:
         if in_backward() and (event.before, event.shape) in self._by_state:
@@ -87,10 +111,12 @@ class Replay:
                 self._write(event, index)
 
     def _write(self, event: KernelDraw, index: int) -> None:
-        stream = self.streams[index]
-        if event.call.kernel.family in ("mask", "slopes") and stream.is_floating_point():
+        stream, call = self.streams[index], event.call
+        if call.kernel.family in ("mask", "attention", "slopes") and stream.is_floating_point():
             stream = torch.nan_to_num(stream, self._fill, math.inf, -math.inf)
-        event.call.overwrite(event.result, stream, event.operand)
+        call.overwrite(event.result, stream.to(call.device), event.operand)
+        if call.kernel.family == "attention":
+            self._fused_masks[fused_attention.position_of(call.op, call.arguments, event.result)] = stream
 
 
 def align(recording: Recording, observed_draws: Sequence[ObservedDraw]) -> dict[int, ObservedDraw]:

@@ -16,7 +16,7 @@ from rngparity.core.draws import Line
 from rngparity.generators import state_of
 from rngparity.tracing.calls import Listener, current_place, listening
 from rngparity.tracing.flow import in_backward, is_dense
-from rngparity.tracing.kernels import Interceptor, KernelCall, every_op, state_bytes, tensors_in
+from rngparity.tracing.kernels import Interceptor, KernelCall, every_op, state_bytes, state_from, tensors_in
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +136,7 @@ class RerunWatcher(Interceptor):
         result = call.run()
         if state_bytes(generator) == before:
             return result
-        stream = call.stream(result)
+        stream = None if call.kernel.is_fused else call.stream(result)
         seen = replace(seen, stream=None if stream is None else stream.detach().clone())
         if not in_backward():
             self.forward.append(seen)
@@ -194,6 +194,5 @@ class RerunWatcher(Interceptor):
 
 def _run_from(state: bytes, call: KernelCall) -> Any:
     generator = call.generator
-    earlier = torch.frombuffer(bytearray(state), dtype=torch.uint8)
-    with setting(generator.get_state, generator.set_state, earlier):
+    with setting(generator.get_state, generator.set_state, state_from(state)):
         return call.run()

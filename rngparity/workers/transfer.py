@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -66,6 +66,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):  # cloudpickle would erase the file name, which names the draws
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, FunctionType):
+            # A copy's globals are no module's. Given a `__name__`, Dynamo would look them up in that module.
+            kept = {key: thing.__globals__.get(key) for key in ("__package__", "__file__")}
+            self.globals_ref.setdefault(id(thing.__globals__), kept)
         for name in ("PYTHON_GLOBAL", "NUMPY_GLOBAL"):
             if thing is getattr(generators, name):
                 return _global_generator, (name,)

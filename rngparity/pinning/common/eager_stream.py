@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from rngparity.compat.patches import setting
-from rngparity.tracing.kernels import KernelCall, default_generator, tensors_in
+from rngparity.generators.cuda import quiet_alias
+from rngparity.pinning.common.refusals import refuse_under_capture
+from rngparity.tracing.kernels import ALIGNMENT, KernelCall, default_generator, tensors_in
 
 
 class Layout(NamedTuple):
@@ -27,11 +29,13 @@ class Layout(NamedTuple):
 
     Attributes:
         order: The dimensions, outermost first.
-        dense: It has neither gaps nor overlaps.
+        gaps: Whether it has gaps or overlaps and, if so, whether between its rows or within them.
+        lead: On CUDA, by how many elements it starts after an aligned address.
     """
 
     order: Sequence[int]
-    dense: bool = True
+    gaps: Literal["none", "rows", "elements"] = "none"
+    lead: int = 0
 
 
 def _hint(size: Any) -> int:
@@ -43,27 +47,47 @@ def _hint(size: Any) -> int:
     return int(known if known is not None else expression.subs(dict.fromkeys(expression.free_symbols, 2)))
 
 
+def lead_of(tensor: Tensor) -> int:
+    """Dropout on CUDA chooses its vector width, and so its mask, by this. A symbolic one gets a guard."""
+    if not tensor.is_cuda:
+        return 0
+    lead = tensor.storage_offset() % (ALIGNMENT // tensor.itemsize)
+    return int(lead) if isinstance(lead, int) or lead.node.has_hint() else 0
+
+
 def layout_of(tensor: Tensor) -> Layout:
-    return _layout(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())))
+    return _layout(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())), lead_of(tensor))
 
 
 @lru_cache(1024)
-def _layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+def _layout(shape: tuple[int, ...], strides: tuple[int, ...], lead: int) -> Layout:
     if 0 in shape:
         return Layout(tuple(range(len(shape))))
     with _disable_current_modes(), torch._C._DisableFuncTorch():
         packed = torch.empty_like(torch.empty_strided(shape, strides, device="meta")).stride()
     dense = all(size == 1 or own == tight for size, own, tight in zip(shape, strides, packed, strict=True))
     # A dimension of size one stays in its place, so that equal layouts compare equal.
-    long = iter(sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -packed[dim]))
-    return Layout(tuple(next(long) if size > 1 else dim for dim, size in enumerate(shape)), dense)
+    long = sorted((dim for dim, size in enumerate(shape) if size > 1), key=lambda dim: -packed[dim])
+    gaps: Any = "none" if dense else "rows" if strides[long[-1]] == 1 else "elements"
+    return Layout(tuple(long.pop(0) if size > 1 else dim for dim, size in enumerate(shape)), gaps, lead)
 
 
 def empty_in(layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    strides, step = [0] * len(shape), 1 if layout.dense else 2
+    strides, step = [0] * len(shape), 2 if layout.gaps == "elements" else 1
+    is_row_next = layout.gaps == "rows"
     for dim in reversed(layout.order):
         strides[dim], step = step, step * shape[dim]
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if is_row_next and shape[dim] > 1:  # fused attention wants each row aligned
+            step, is_row_next = (step // ALIGNMENT + 1) * ALIGNMENT, False
+    return empty_at(layout.lead, shape, strides, dtype=dtype, device=device)
+
+
+def empty_at(lead: int, shape: Sequence[int], strides: Sequence[int], **kind: Any) -> Tensor:
+    """`empty_strided`, so many elements into its memory."""
+    if not lead:
+        return torch.empty_strided(shape, strides, **kind)
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return torch.empty(lead + span, **kind).as_strided(shape, strides, lead)
 
 
 def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
@@ -112,8 +136,8 @@ def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int
                 return [build(item) for item in value]
             case {"empty": [layout, *form]}:
                 return empty_in(Layout(*layout), *build(form))
-            case {"tensor": [position, [order, dense]]}:
-                return laid_out(tensors[position], Layout(tuple(order), dense))
+            case {"tensor": [position, [order, *rest]]}:
+                return laid_out(tensors[position], Layout(tuple(order), *rest))
             case {"integer": position}:
                 return integers[position]
             case {"torch": name}:
@@ -142,13 +166,14 @@ def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:
     targets = [call.kwargs[name] for name in written]
     new = [tensor for tensor in tensors_in(call.run()) if not any(tensor is target for target in targets)]
     # For the kernels that read a tensor, torch's fake strides are not always the real ones.
-    exact = not given or call.kernel.family == "hidden"
+    exact = not given or call.kernel.is_fused
     return targets + new if exact else [tensor.contiguous() for tensor in targets + new]
 
 
 def _run(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     call = _rebuilt(description, tensors, integers)
-    generator = default_generator(call.device)  # many kernels take no other
+    refuse_under_capture()
+    generator = quiet_alias(default_generator(call.device))  # many kernels take no other
     state = state.clone() if state.storage_offset() else state  # `set_state` ignores the offset
     with setting(generator.get_state, generator.set_state, state):
         return [*_products(call, tensors), generator.get_state()]
@@ -159,7 +184,9 @@ def _fake(state: Tensor, description: str, tensors: list[Tensor], integers: list
 
 
 torch.library.define(
-    "rngparity::eager_draw", "(Tensor state, str call, Tensor[] tensors, SymInt[] integers) -> Tensor[]"
+    "rngparity::eager_draw",
+    "(Tensor state, str call, Tensor[] tensors, SymInt[] integers) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),  # it sets a generator from Python
 )
 torch.library.impl("rngparity::eager_draw", "default", torch.compiler.disable(_run))
 torch.library.register_fake("rngparity::eager_draw", _fake)
@@ -177,7 +204,7 @@ def draw(call: KernelCall, state: Tensor) -> tuple[Any, Tensor]:
     if any(str(returned.type) != "Tensor" for returned in schema.returns):
         with disable_proxy_modes_tracing(), ExitStack() as stack:  # fused attention also returns sizes
             if torch._guards.active_fake_mode() is None:
-                generator = default_generator(call.device)
+                generator = quiet_alias(default_generator(call.device))
                 stack.callback(generator.set_state, generator.get_state())
             return tree_map_only(Tensor, lambda _: next(new), call.run()), after
     aliases = {min(a.alias_info.before_set): a.name for a in schema.arguments if a.name in targets}  # type: ignore[union-attr]

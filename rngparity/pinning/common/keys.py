@@ -6,7 +6,8 @@ Afterwards the generator is where taking the key left it.
 """
 
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from rngparity.backends.stream_models import PIN_KEY_LIMIT
+from rngparity.pinning.common.refusals import refuse_under_capture
+from rngparity.tracing.kernels import default_generator
 
 _BOOKMARK_BITS = 40
 _BOOKMARK_TAG = 0xB00C3A  # the top 24 bits of a seed that is a bookmark
@@ -24,11 +27,13 @@ class Position(NamedTuple):
 
     Attributes:
         resting: The generator's state just after it gave the key.
+        seed: The generator's seed at that time.
     """
 
     key: int
     draw: int
     resting: Tensor
+    seed: int
 
 
 class _Shared:
@@ -56,11 +61,12 @@ def _rest() -> None:
 
 
 def _new_key() -> Position:
+    refuse_under_capture()
     _rest()
     key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
     resting = torch.default_generator.get_state()
     _Shared.resting = resting if _Shared.calls else None
-    return Position(key, 0, resting)
+    return Position(key, 0, resting, torch.default_generator.initial_seed())
 
 
 class Count:
@@ -102,15 +108,29 @@ def current_count() -> Count | None:
     return _local.count
 
 
-def take(draws: int) -> tuple[int, int]:
+def take(draws: int, devices: Iterable[torch.device] = ()) -> tuple[int, int]:
     """The key, and the first of so many offsets. Outside a pinned call this is a call of its own."""
     with _Shared.lock:
         position = _new_key() if _local.count is None else _local.count.take(draws)
+    for device in devices:
+        _warn_if_seeded_apart(position.seed, device)
     return position.key, position.draw
 
 
-def state_for(draws: int) -> Tensor:
-    return torch.tensor(take(draws), dtype=torch.int64, device="cpu")
+def state_for(draws: int, devices: Iterable[torch.device] = ()) -> Tensor:
+    return torch.tensor(take(draws, devices), dtype=torch.int64, device="cpu")
+
+
+def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
+    """Generators that nobody has seeded differ too, but then both seeds are random, and so large."""
+    own = default_generator(device).initial_seed() if device.type == "cuda" else cpu_seed
+    if own != cpu_seed and min(own, cpu_seed) < 2**32:
+        warnings.warn(
+            f"the generator of {device} was seeded apart from the CPU's, but philox streams take their key "
+            "from the CPU's alone, so ranks that share its seed share their masks. Seed both apart, with "
+            "torch.manual_seed(seed + rank), or choose the key, with rngparity.keyed(seed, rank, step)",
+            stacklevel=1,
+        )
 
 
 @contextmanager

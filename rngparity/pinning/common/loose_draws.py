@@ -44,9 +44,8 @@ class _LooseDraws(PhiloxDraws):
     def __exit__(self, *_: object) -> None:
         modes._pop_mode()
 
-    def _take(self) -> tuple[Tensor, int]:
-        position = self.count.take(1)
-        return torch.tensor([position.key, position.draw], device="cpu"), 0
+    def _take(self, device: torch.device) -> tuple[Tensor, int]:
+        return keys.state_for(1, [device]), 0
 
     def stream(self, call: KernelCall) -> Tensor:
         try:

@@ -39,6 +39,15 @@ def without_draws(
     return result
 
 
+def refuse_under_capture() -> None:
+    """A replay of a CUDA graph runs none of our Python, and so would repeat this call's numbers."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise PinError(
+            "a pinned call cannot be captured in a CUDA graph, whose replays would repeat its numbers: "
+            "let the compiler capture it, with executor='cudagraphs'"
+        )
+
+
 def checked_streams(streams: object) -> str:
     if not isinstance(streams, str) or streams not in STREAMS:
         raise UsageError(f"pinned streams are 'eager' or 'philox', not {streams!r}")

@@ -68,14 +68,14 @@ class EagerDraws(DrawMode):
 class PhiloxDraws(DrawMode):
     """Makes the draws from the Philox stream. `next_draw` gives a state, and a number counted from it."""
 
-    def __init__(self, next_draw: Callable[[], tuple[Tensor, int]]) -> None:
+    def __init__(self, next_draw: Callable[[torch.device], tuple[Tensor, int]]) -> None:
         super().__init__()
         self._next_draw = next_draw
 
     def stream(self, call: KernelCall) -> Tensor:
-        if call.kernel.family == "hidden":
+        if call.kernel.is_fused:
             raise Unpinnable(f"{call.name} draws inside its own kernel; streams='eager' can pin it")
-        source = recipes.PhiloxSource(*self._next_draw(), *recipes.form_of(call), call.device)
+        source = recipes.PhiloxSource(*self._next_draw(call.device), *recipes.form_of(call), call.device)
         stream: Tensor = recipes.stream_of(call.name, call.arguments, source)
         return stream
 
@@ -149,7 +149,7 @@ class PinnedSite:
         numbers = iter(self.draws)
         uneven = Unpinnable("it does not always make the same number of draws")
 
-        def next_draw() -> tuple[Tensor, int]:
+        def next_draw(_: torch.device) -> tuple[Tensor, int]:
             if (number := next(numbers, None)) is None:
                 raise uneven
             return state, number

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.registry import lookup_backend
+from torch._dynamo.guards import install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_map_only
 
 from rngparity.compat.patches import patched
 from rngparity.core.errors import UsageError
+from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
+from rngparity.pinning.common.eager_stream import lead_of
 from rngparity.pinning.common.loose_draws import paused
-from rngparity.pinning.common.refusals import refusal, without_draws
+from rngparity.pinning.common.refusals import refusal, refuse_under_capture, without_draws
 from rngparity.pinning.common.sites import PinnedSite, layouts_of, pinned_call, register
 from rngparity.tracing.catalogue import name_of
+from rngparity.tracing.flow import memory_of
 from rngparity.tracing.fx_graphs import (
     add_items,
     bodies_of,
@@ -31,7 +35,7 @@ from rngparity.tracing.fx_graphs import (
     is_checkpoint,
     line_of,
 )
-from rngparity.tracing.kernels import default_generator, state_bytes, tensors_in
+from rngparity.tracing.kernels import ALIGNMENT, default_generator, state_bytes, tensors_in
 
 Backend = Callable[..., Callable[..., Any]]
 _CPU = torch.device("cpu")
@@ -196,6 +200,8 @@ class PinningBackend:
                 states.append(torch.zeros(2, dtype=torch.int64, device=_CPU if on_host else device))
             return _static_fake(states[-1], examples)
 
+        if self.streams == "eager":
+            _guard_alignments(module)
         pinned = PinnedGraph(module, self.streams, fake_state)
         compile_graph = self.inner
         if options:
@@ -205,6 +211,23 @@ class PinningBackend:
         devices = dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)])
         own, unchecked = list(map(default_generator, pinned.devices)), list(map(default_generator, devices))
         return _CompiledGraph(pinned, compiled, [s.device for s in states], own, unchecked)
+
+
+def _guard_alignments(module: fx.GraphModule) -> None:
+    """Recompile when an input that is drawn on comes with another alignment. Dynamo itself would not."""
+    drawn_on = {
+        memory_of(t) for node in _sites_in(module) for t in tensors_in(example_arguments(node)) if t.is_cuda
+    }
+    for node in module.graph.find_nodes(op="placeholder"):
+        value, source = example(node), getattr(node, "_dynamo_source", None)
+        if source is not None and isinstance(value, Tensor) and memory_of(value) in drawn_on:
+            condition = f".storage_offset() % {ALIGNMENT // value.itemsize} == {lead_of(value)}"
+            install_guard(source.make_guard(partial(_add_guard, condition=condition)))
+
+
+def _add_guard(builder: Any, guard: Any, condition: str) -> None:
+    code = [builder.arg_ref(guard) + condition]
+    builder.add_python_lambda_leaf_guard_to_root(code, code)
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:
@@ -248,13 +271,14 @@ class _CompiledGraph:
     def __call__(self, *args: Any) -> Any:
         if self.pinned.streams == "philox":
             with paused():
-                state = keys.state_for(self.pinned.draws)
+                state = keys.state_for(self.pinned.draws, self.pinned.devices)
                 states = [state.to(device, non_blocking=True) for device in self.state_devices]
                 return self._run(args, states)
+        refuse_under_capture()
         results = self._run(args, [generator.get_state() for generator in self.generators])
         own = len(results) - len(self.generators)
         for generator, state in zip(self.generators, results[own:], strict=True):
-            generator.set_state(state)
+            quiet_alias(generator).set_state(state)
         return results[:own]
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:

@@ -173,4 +173,7 @@ def _lower(state: Any, draw: int, shape: Sequence[Any], dtype: torch.dtype, norm
         angle = _below_one(unit_at((position & -2) + 1), dtype) * ops.constant(2 * math.pi, dtype)
         return radius * (position & 1).choose(_Integer(ops.sin(angle)), _Integer(ops.cos(angle))).value
 
-    return ir.Pointwise.create(device=state.get_device(), dtype=dtype, inner_fn=element, ranges=sizes)
+    numbers = ir.Pointwise.create(device=state.get_device(), dtype=dtype, inner_fn=element, ranges=sizes)
+    if in_cpp and not sizes:  # Inductor would inline a CPU scalar, C++ and all, into a Triton kernel
+        numbers.realize()
+    return numbers

@@ -137,7 +137,7 @@ class Pinner:
                 return self._dropout(args[0], Given(args, kwargs)(1, "p", default=0.5))
             kernels, proxies = kernels_of(self._site, args, kwargs)
             is_attention = symbol.sym is thunder.torch.scaled_dot_product_attention
-            if is_attention and kernels[0].kernel.family != "hidden":
+            if is_attention and not kernels[0].kernel.is_fused:
                 dropout = partial(self._dropout, own_layout=True)
                 return _attention(*args, **kwargs, dropout=dropout)
             name = canonical(symbol.sym.name)

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.core.portable import uniform_like
+from rngparity.pinning.common.eager_stream import empty_at, lead_of
 from rngparity.pinning.common.sites import Layouts, layouts_of
 from rngparity.tracing.thunder_traces import Symbol
 
@@ -97,11 +98,12 @@ class LayoutTable:
         self.layouts: list[list[Layouts]] = [[] for _ in draws]
 
     def choose(self, tensors: Sequence[Tensor]) -> int:
-        strides = tuple(tensor.stride() for tensor in tensors)
+        strides = tuple((tensor.stride(), lead_of(tensor)) for tensor in tensors)
         if strides not in self._choices:
-            forms: Any = [(t.shape, t.stride(), {"dtype": t.dtype, "device": t.device}) for t in tensors]
+            forms: Any = [(t.shape, {"dtype": t.dtype, "device": t.device}) for t in tensors]
             with _disable_current_modes(), FakeTensorMode(), torch.no_grad():
-                inputs = [torch.empty_strided(shape, steps, **kind) for shape, steps, kind in forms]
+                pairs = zip(forms, strides, strict=True)
+                inputs = [empty_at(lead, shape, steps, **kind) for (shape, kind), (steps, lead) in pairs]
                 values = dict(zip(self._inputs, inputs, strict=True))
                 for symbol in self._symbols:
                     _run(symbol, values)

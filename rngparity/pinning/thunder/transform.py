@@ -21,8 +21,9 @@ from torch.utils._pytree import tree_leaves
 
 from rngparity.compat.patches import patch_for_good
 from rngparity.core.draws import Line
+from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
-from rngparity.pinning.common.refusals import refusal, without_draws
+from rngparity.pinning.common.refusals import refusal, refuse_under_capture, without_draws
 from rngparity.pinning.common.sites import NAMED, PinnedSite, register
 from rngparity.pinning.thunder.ops import operator, proxy_like
 from rngparity.pinning.thunder.rewriting import Pinner, kernels_of
@@ -83,11 +84,12 @@ def _watch_opaque_calls(trace: Any) -> None:
 
 
 def _generator_state(device: str) -> Tensor:
+    refuse_under_capture()
     return default_generator(torch.device(device)).get_state()
 
 
 def _set_generator_state(device: str, state: Tensor) -> None:
-    default_generator(torch.device(device)).set_state(state)
+    quiet_alias(default_generator(torch.device(device))).set_state(state)
 
 
 _choose = operator(
@@ -99,7 +101,9 @@ _get_state = operator(
     "pinned_get_state", lambda device: proxy_like(_generator_state(device)), _generator_state
 )
 _take_key = operator(
-    "pinned_key", lambda draws: proxy_like(torch.zeros(2, dtype=torch.int64, device="cpu")), keys.state_for
+    "pinned_key",
+    lambda draws, devices: proxy_like(torch.zeros(2, dtype=torch.int64, device="cpu")),
+    lambda draws, devices: keys.state_for(draws, map(torch.device, devices)),
 )
 _set_state = thunder.executors.torchex.ex.register_operator(
     "pinned_set_state", meta=lambda device, state: None, fn=_set_generator_state, tags=[prims.OpTags.DONT_DCE]
@@ -142,7 +146,10 @@ class PinTransform(Transform):  # type: ignore[misc]
         states: dict[str | None, Any]
         with tracectx(pinned):
             if self.streams == "philox":
-                choice, states = None, {None: _take_key(draws)}
+                choice, states = (
+                    None,
+                    {None: _take_key(draws, tuple({str(s.device): 0 for s in sites.values()}))},
+                )
             else:
                 inputs = [proxy for proxy in tree_leaves(trace.args) if isinstance(proxy, TensorProxy)]
                 table = LayoutTable(symbols, [p.name for p in inputs], [symbols[i] for i in sites])
