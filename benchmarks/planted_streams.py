@@ -21,6 +21,8 @@ from planted_streams_executor import KINDS, Fault, Memory, executor
 from planted_streams_programs import Program
 
 import rngparity
+from rngparity.checking.known_faults import faults_known_here
+from rngparity.core.verdicts import Cause
 from rngparity.core.wording import table
 
 PROPERTIES = ["fresh", "independence", "distribution"]
@@ -29,6 +31,7 @@ HONEST = {"inductor": 2, "thunder": 2, "aot_eager": 2, "aot_eager+pin_philox": 3
 """How many of every 30 honest trials each runs."""
 FOUND, BELOW, NO_LIMIT, MISSED = "found", "below the limit", "no limit promised", "MISSED"
 PASSED, UNDECIDED, ALARM = "passed", "inconclusive", "FALSE ALARM"
+KNOWN, REFUSED = "a known fault", "refused"
 
 
 def changes_outputs(program: Program, fault: Fault) -> bool:
@@ -73,7 +76,13 @@ def faulty_trial(rng: random.Random, kind: str) -> tuple[str, str]:
 
 def honest_trial(rng: random.Random, name: str) -> tuple[str, str]:
     report = check(rng, Program(rng, DTYPES), executor(None) if name == "own numbers" else name)
-    return ALARM if report.findings else PASSED if report.ok else UNDECIDED, str(report)
+    (examined,) = report.executors.values()
+    problems = [problem for each, outcome in examined.outcomes.items() for problem in outcome.problems(each)]
+    findings = [problem for problem in problems if problem.cause not in (Cause.CRASHED, Cause.UNDECIDED)]
+    if not all(any(fault.matches(name, None, each) for fault in faults_known_here()) for each in findings):
+        return ALARM, str(report)
+    is_refused = any(problem.cause is Cause.CRASHED and not problem.is_harness_bug for problem in problems)
+    return KNOWN if findings else PASSED if report.ok else REFUSED if is_refused else UNDECIDED, str(report)
 
 
 def main() -> int:
@@ -87,7 +96,11 @@ def main() -> int:
 
     sorts = {
         "faulty": (faulty_trial, list(KINDS), [FOUND, BELOW, NO_LIMIT, UNDECIDED, MISSED]),
-        "honest": (honest_trial, list(Counter(HONEST).elements()), [PASSED, UNDECIDED, ALARM]),
+        "honest": (
+            honest_trial,
+            list(Counter(HONEST).elements()),
+            [PASSED, KNOWN, REFUSED, UNDECIDED, ALARM],
+        ),
     }
     wrong = 0
     for sort in [options.only] if options.only else sorts:

@@ -139,14 +139,13 @@ def _thresholded(recorded: RecordedKernel, *, like_operand: bool = False) -> Ten
     return _from_units(recorded, units.as_strided(units.shape, strides))
 
 
-def _next_offset(recorded: RecordedKernel) -> tuple[int, int] | None:
-    """nvFuser's seed and offset, for which each draw moves the CUDA generator by one Philox block."""
+def _next_offset(recorded: RecordedKernel, blocks: int = 1) -> tuple[int, int] | None:
+    """Moves the CUDA generator on by Philox blocks, and gives its seed and the last of them."""
     if recorded.kernel.device.type != "cuda":
         return None
     generator = default_generator(recorded.kernel.device)
-    words = generator.get_offset()
-    generator.set_offset(words + 4)
-    return generator.initial_seed(), words // 4
+    generator.set_offset(generator.get_offset() + 4 * blocks)
+    return generator.initial_seed(), generator.get_offset() // 4 - 1
 
 
 def _pinned_offset(recorded: RecordedKernel) -> tuple[int, int]:
@@ -232,13 +231,14 @@ def _as_triton(
     ):
         return None
     if opens_graph or seeds.batch is None:
-        reserve = partial(_next_offset, recorded)
-        is_apart = graph_safe and recorded.is_checkpointed
-        position = _from_graph_safe(reserve, recorded, seeds) if is_apart else reserve()
+        if graph_safe and recorded.is_checkpointed:
+            # There the op is not lowered. It runs as it is defined, after a first run for its metadata.
+            position, least = _from_graph_safe(lambda: _next_offset(recorded, blocks=2), recorded, seeds), 0
+        else:
+            position, least = _next_offset(recorded), -(2**63)
         if position is None:
             return None
-        # Under a graph-safe generator the op runs as it is defined, and otherwise as Inductor lowers it.
-        seeds.batch, seeds.taken = (*position, 0 if is_apart else -(2**63)), 0
+        seeds.batch, seeds.taken = (*position, least), 0
     seeds.taken += 1
     key, offset, least = seeds.batch
     seed = (int(philox.eager_bits(key, offset, seeds.taken, 64)[-1]) % (2**63 - 1 - least) + least) % 2**64

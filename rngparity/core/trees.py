@@ -6,7 +6,7 @@ Unlike pytree it enters objects that nobody has registered, such as dataclasses,
 import copy
 import gc
 from collections import UserString, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from enum import Enum
 from logging import Logger
 from numbers import Number
@@ -160,7 +160,9 @@ def name_of_path(root: str, path: Path) -> str:
 
 
 def output_paths(result: Any) -> dict[str, Path]:
-    return {name_of_path("output", path): path for path, leaf in walk(result) if isinstance(leaf, _VALUES)}
+    return {
+        name_of_path("output", path): path for path, leaf in walk(result) if isinstance(leaf, (*_VALUES, Set))
+    }
 
 
 def follow(tree: Any, path: Path) -> Any:

@@ -11,7 +11,7 @@ from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.errors import ProgramError
 from rngparity.core.verdicts import Cause
 from rngparity.diagnosis.probes import draw_kind, probing
-from rngparity.diagnosis.schedules import Schedule, in_eager_order, same_stream, schedulable
+from rngparity.diagnosis.schedules import Schedule, are_twins, in_eager_order, same_stream, schedulable
 from rngparity.diagnosis.stream_recovery import (
     StreamHypothesis,
     exposed_streams,
@@ -174,9 +174,8 @@ def _by_experiment(
 def _twins(known: _Known) -> set[tuple[int, int]]:
     if known.schedule is not None:
         return {(original, copy) for copy, original in known.schedule.merged}
-    streams = known.streams
-    telling = [i for i, stream in streams.items() if stream.numel() > 16 and stream.unique().numel() > 1]
-    return {(i, j) for i, j in itertools.combinations(telling, 2) if same_stream(streams[i], streams[j])}
+    pairs = itertools.combinations(known.streams.items(), 2)
+    return {(i, j) for (i, a), (j, b) in pairs if are_twins(a, b)}
 
 
 def _agree_when_all_are_used(trial: Trial, a: _Known, b: _Known, draw: int, seed: int, call: int) -> bool:

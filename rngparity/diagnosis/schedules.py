@@ -201,6 +201,12 @@ def same_stream(a: Tensor, b: Tensor) -> bool:
     return bool((close | a.isnan() | b.isnan()).all())
 
 
+def are_twins(a: Tensor, b: Tensor) -> bool:
+    """Whether two streams are the same, and too rich for that to be chance."""
+    fractions = a[a.frac().nan_to_num() != 0].unique().numel() if a.is_floating_point() else 0
+    return (fractions > 3 or (a.numel() > 16 and a.unique().numel() > 1)) and same_stream(a, b)
+
+
 def decode(
     recording: Recording,
     streams: Mapping[int, Tensor],
@@ -220,7 +226,7 @@ def decode(
         found = slots[-1][0]
         waiting.remove(found)
         del unknown[: len(slots) - 1]
-        twins = [i for i in waiting if same_stream(streams[i], streams[found]) and streams[i].numel() > 16]
+        twins = [i for i in waiting if are_twins(streams[i], streams[found])]
         waiting = [index for index in waiting if index not in twins]
         schedule = Schedule((*schedule.slots, *slots), (*schedule.merged, *((twin, found) for twin in twins)))
     return schedule

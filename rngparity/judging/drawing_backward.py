@@ -147,6 +147,8 @@ def _judge_rerun(
     )
     if is_eagers or (not eagers.adds_noise and any(map(moves_with_generators, reference.seeds))):
         result.fails(REDRAWS, drawn_again(eagers.redrawn), [_IN_EAGER_TOO], seed)
+        if hypothesis is not None and not is_eagers:  # the executor may have a fault of its own besides
+            _judge_noise(hypothesis, result, seed, mended=False)
     elif hypothesis is not None and (wrong := _unlike_the_derivative(hypothesis, seed)):
         details = ["eager, given the streams of forward in both passes, has another", *wrong]
         result.fails(NOT_FORWARDS, Explanation(Cause.UNKNOWN), details, seed)
@@ -167,15 +169,17 @@ def _unlike_the_derivative(hypothesis: StreamHypothesis, seed: int) -> Sequence[
     return comparison.details if is_right else ()
 
 
-def _judge_noise(hypothesis: StreamHypothesis, result: PropertyResult, seed: int) -> None:
+def _judge_noise(
+    hypothesis: StreamHypothesis, result: PropertyResult, seed: int, *, mended: bool = True
+) -> None:
     """The gradient differs from eager's, as it may if the executor makes its noise in its own way."""
-    comparison = _compare(hypothesis, seed)
+    comparison = _compare(hypothesis, seed, mended=mended)
     if comparison.verdict is Verdict.DIFFERENT and _is_told(hypothesis, seed):
-        if _has_eagers_noise(hypothesis, seed):
+        if _has_eagers_noise(hypothesis, seed, mended):
             details = ["with the same streams and the same noise, eager has another", *comparison.details]
             result.fails(_WRONG, Explanation(Cause.MISCOMPILED), details, seed)
             return
-        if outliers := _outliers(hypothesis, comparison.names):
+        if outliers := _outliers(hypothesis, comparison.names, mended):
             details = [f"{name} lies outside what eager's noise makes of it" for name in outliers[:3]]
             result.fails(_WRONG, Explanation(Cause.UNKNOWN), details, seed)
             return
@@ -208,11 +212,11 @@ class _NoiseOfBackward:
         self.ends = {name: end for name, end in after.items() if end != before.get(name)}
 
 
-def _has_eagers_noise(hypothesis: StreamHypothesis, seed: int) -> bool:
+def _has_eagers_noise(hypothesis: StreamHypothesis, seed: int, mended: bool) -> bool:
     """Whether both backward passes are seen to draw the same numbers, and no two draws can have swapped."""
     own, eagers = (_NoiseOfBackward(hypothesis.trial, seed) for _ in range(2))
     hypothesis.trial.run_again(WITH_GRAD, seed, Conditions(Grad.ON, backward=own.noting))
-    _eagers(hypothesis, seed, eagers.noting)
+    _eagers(hypothesis, seed, eagers.noting, mended=mended)
     if not own.ends or own.ends != eagers.ends or len(own.log) != len(eagers.log):
         return False
     if not own.log:
@@ -222,7 +226,7 @@ def _has_eagers_noise(hypothesis: StreamHypothesis, seed: int) -> bool:
     return not may_swap and all(a is not None and b is not None and same_stream(a, b) for a, b in pairs)
 
 
-def _outliers(hypothesis: StreamHypothesis, names: Sequence[str]) -> list[str]:
+def _outliers(hypothesis: StreamHypothesis, names: Sequence[str], mended: bool) -> list[str]:
     """The gradients that cannot be eager's under other noise, by a sign test.
 
     Each round takes three gradients of one forward pass, each with its own noise: the executor's, and a
@@ -235,7 +239,9 @@ def _outliers(hypothesis: StreamHypothesis, names: Sequence[str]) -> list[str]:
         if not _is_told(hypothesis, seed):
             continue
         own = _own(trial, seed, 3 * seed)
-        rival, pivot = (_eagers(hypothesis, seed, partial(reseeded, 3 * seed + n)) for n in (1, 2))
+        rival, pivot = (
+            _eagers(hypothesis, seed, partial(reseeded, 3 * seed + n), mended=mended) for n in (1, 2)
+        )
         for name in wins.keys() & own.keys() & rival.keys():
             lead = _measures(own[name], pivot[name]) - _measures(rival[name], pivot[name])
             wins[name] += torch.stack([lead > 0, lead < 0])

@@ -1,7 +1,7 @@
 """What the program's backward pass does in eager, which decides what a gradient can be held against."""
 
-import itertools
 import random
+import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from rngparity.compare.finite_differences import SlopeTest
 from rngparity.compare.streams import Verdict, stream_comparator
@@ -24,6 +25,7 @@ from rngparity.judging.gradients import PLAIN, after_other_draws, after_python_d
 from rngparity.running.reference import Context, Reference
 from rngparity.running.subject import Conditions, Invoke, Run, Start
 from rngparity.running.variants import Grad
+from rngparity.tracing.recording import Recording
 from rngparity.tracing.replay import Replay, StreamSource
 from rngparity.tracing.reruns import Imitation, RerunWatcher, SeenDraw
 
@@ -152,21 +154,41 @@ def replay_of(
 
 def _study(reference: Reference) -> EagerBackward:
     is_step = no_gradient(reference) is not None  # any backward pass is the program's own
-    conditions, watcher = Conditions(Grad.ON) if is_step else PLAIN, RerunWatcher()
-    replayed(reference, reference.seed, conditions, watcher=watcher)
-    redrawn: tuple[Draw, ...] = ()
-    if watcher.repeated and (mender := _mender_that_matters(reference, conditions)):
-        redrawn += _as_recorded(reference, mender, mender.repeated)
-    if in_python := _as_recorded(reference, watcher, watcher.repeated_in_python):
+    conditions = Conditions(Grad.ON) if is_step else PLAIN
+    for call in range(1, len(reference.subject.inputs)):
+        if elsewhere := _watch(reference, replace(conditions, call=call))[1]:
+            doubt = f"with the inputs of call {call}, backward draws new numbers for {elsewhere[0].place}"
+            return replace(_study_call_zero(reference, conditions, is_step), doubt=f"{doubt}, in eager too")
+    return _study_call_zero(reference, conditions, is_step)
+
+
+def _watch(reference: Reference, conditions: Conditions) -> tuple[RerunWatcher, tuple[Draw, ...]]:
+    """A watcher that has seen a backward pass draw, if any does, and the reruns that change the gradient."""
+    is_steered = reference.recording(Grad.ON, conditions.call).steered  # another seed, another path
+    watchers = {seed: RerunWatcher() for seed in (reference.seeds if is_steered else [reference.seed])}
+    for seed, watcher in watchers.items():
+        with suppress(Raised):
+            replayed(reference, seed, conditions, watcher=watcher)
+    watcher = max(
+        watchers.values(), key=lambda w: (bool(w.repeated), bool(w.repeated_in_python), bool(w.noise))
+    )
+    return watcher, _reruns_that_matter(reference, conditions)[1] if watcher.repeated else ()
+
+
+def _study_call_zero(reference: Reference, conditions: Conditions, is_step: bool) -> EagerBackward:
+    watcher, redrawn = _watch(reference, conditions)
+    if in_python := _as_recorded(reference.recording(Grad.ON), watcher, watcher.repeated_in_python):
         if not is_step and _responds(reference, after_python_draws):
             redrawn += in_python
         elif not redrawn and (is_step or any(draw.generator == "private" for draw in in_python)):
             return EagerBackward(
                 doubt=f"backward draws other numbers at {in_python[0].place} than forward did"
             )
+    if is_step and not redrawn and watcher.lookalikes:  # a step has no derivative to hold them against
+        return _undecided(watcher.lookalikes[0][0])
     if redrawn or is_step:
         return EagerBackward(redrawn, bool(watcher.noise))
-    if watcher.has_lookalikes and (remaking := _study_lookalikes(reference, watcher)):
+    if watcher.lookalikes and (remaking := _study_lookalikes(reference, watcher)):
         return remaking
     if watcher.noise:
         return EagerBackward(adds_noise=True)
@@ -193,8 +215,8 @@ def _moves_own_generator(reference: Reference) -> bool:
     return bool(states) and states[0] != states[1]
 
 
-def _differ(reference: Reference, a: Run, b: Run, seed: int) -> bool:
-    comparator = stream_comparator(reference, Grad.ON, gradients=bool(a.gradients))
+def _differ(reference: Reference, a: Run, b: Run, seed: int, call: int = 0) -> bool:
+    comparator = stream_comparator(reference, Grad.ON, call, gradients=bool(a.gradients))
     first, second = a.gradients or a.values, b.gradients or b.values
     return comparator.compare(first, second, seed, first, quick=True).verdict is not Verdict.SAME
 
@@ -212,16 +234,18 @@ def seeds_for_gradients(reference: Reference) -> list[int]:
     return reference.seeds[: max(1, len(reference.seeds) // 3)]
 
 
-def _mender_that_matters(
+def _reruns_that_matter(
     reference: Reference, conditions: Conditions, imitation: Imitation | None = None
-) -> RerunWatcher | None:
-    """The watcher of a call in which forward's numbers, given to the reruns, change the gradient."""
+) -> tuple[RerunWatcher, tuple[Draw, ...]]:
+    """The draws whose reruns change the gradient when they get forward's numbers, and who saw that."""
     for seed in reference.seeds:
         mender = RerunWatcher(mends=True, imitation=imitation)
         mended = replayed(reference, seed, conditions, watcher=mender)
-        if _differ(reference, reference.run_under(seed, conditions), mended, seed):
-            return mender
-    return None
+        if _differ(reference, reference.run_under(seed, conditions), mended, seed, conditions.call):
+            return mender, _as_recorded(
+                reference.recording(Grad.ON, conditions.call, seed), mender, mender.repeated
+            )
+    return mender, ()
 
 
 def _study_lookalikes(reference: Reference, watcher: RerunWatcher) -> EagerBackward | None:
@@ -230,38 +254,49 @@ def _study_lookalikes(reference: Reference, watcher: RerunWatcher) -> EagerBackw
     They do if the gradient is forward's derivative with forward's numbers, and neither as it is nor with
     the noise switched off.
     """
-    limit, miss = (
+    limit, misses = (
         slope_limit(reference),
-        min(SlopeTest(reference.subject, reference.run_under).misses(reference)),
+        SlopeTest(reference.subject, reference.run_under).misses(reference),
     )
-    if miss <= limit:
-        return None
     if min(miss_when_mended(reference, each) for each in (Imitation.HIGHEST, Imitation.LOWEST)) <= limit:
         return None
     for imitation in (Imitation.ALIKE, Imitation.OPPOSITE):
         floor = miss_when_mended(reference, imitation)
-        if (
-            floor <= limit
-            and 8 * floor < miss
-            and (mender := _mender_that_matters(reference, PLAIN, imitation))
-        ):
-            return EagerBackward(
-                _as_recorded(reference, mender, mender.repeated), bool(mender.noise), imitation
-            )
-    if place := _unmendable_lookalike(watcher):
-        doubt = (
-            f"backward draws at {place}, and may add noise, or remake a draw of forward with other numbers"
+        if floor <= limit and 8 * floor < statistics.median(misses):
+            mender, redrawn = _reruns_that_matter(reference, PLAIN, imitation)
+            if redrawn:
+                return EagerBackward(redrawn, bool(mender.noise), imitation)
+    for noise, drawn in watcher.lookalikes:
+        is_unmendable = noise.size > 1 and (noise.stream is None or drawn.stream is None)
+        if is_unmendable or _is_linear(reference):
+            return _undecided(noise)
+    return None
+
+
+def _undecided(noise: SeenDraw) -> EagerBackward:
+    place = f"{Path(noise.line.file).name}:{noise.line.number}"
+    doubt = f"backward draws at {place}, and may add noise, or remake a draw of forward with other numbers"
+    return EagerBackward(adds_noise=True, doubt=doubt)
+
+
+def _is_linear(reference: Reference) -> bool:
+    """Whether the gradient is linear in the cotangent, as a derivative is, and rounding is not."""
+
+    def tripling(invoke: Invoke, _: object) -> Invoke:
+        def tripled(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
+            outputs, evidence = invoke(args, kwargs)
+            return tree_map_only(torch.Tensor, lambda t: 3 * t if t.requires_grad else t, outputs), evidence
+
+        return tripled
+
+    def measure() -> bool:
+        plain, scaled = (
+            reference.run_under(reference.seed, c) for c in (PLAIN, replace(PLAIN, around=tripling))
         )
-        return EagerBackward(adds_noise=True, doubt=doubt)
-    return None
+        thirds = {name: gradient / 3 for name, gradient in scaled.gradients.items()}
+        return not _differ(reference, plain, replace(scaled, gradients=thirds), reference.seed)
 
-
-def _unmendable_lookalike(watcher: RerunWatcher) -> str | None:
-    """The place of a draw that is as large as one of forward's, where either is Python's or NumPy's."""
-    for noise, drawn in itertools.product(watcher.noise, watcher.forward):
-        if noise.size == drawn.size > 1 and (noise.stream is None or drawn.stream is None):
-            return f"{Path(noise.line.file).name}:{noise.line.number}"
-    return None
+    return reference.memo(_is_linear, measure)
 
 
 def miss_when_mended(reference: Reference, imitation: Imitation | None) -> float:
@@ -278,9 +313,9 @@ def slope_limit(reference: Reference) -> float:
     return 1 / (4 * max(1, len(reference.recording(Grad.ON).live())))
 
 
-def _as_recorded(reference: Reference, watcher: RerunWatcher, repeated: list[SeenDraw]) -> tuple[Draw, ...]:
+def _as_recorded(recording: Recording, watcher: RerunWatcher, repeated: list[SeenDraw]) -> tuple[Draw, ...]:
     """The recorded draws that were repeated. Each is known by its line, and by its turn on that line."""
-    draws = reference.recording(Grad.ON).draws
+    draws = recording.draws
     found = set()
     for seen in repeated:
         turn = [each for each in watcher.forward if each.line == seen.line].index(seen)

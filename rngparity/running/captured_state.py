@@ -19,10 +19,11 @@ from rngparity.core.errors import ProgramError
 from rngparity.core.trees import tensors_of, walk
 from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
+from rngparity.running.bystanders import Bystanders
 from rngparity.running.histories import Histories
 from rngparity.running.inputs import require_covered_device
 from rngparity.running.python_state import PythonState
-from rngparity.tracing.flow import memory_of
+from rngparity.tracing.flow import is_dense, memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
 from rngparity.tracing.recording import generator_name
 
@@ -60,6 +61,8 @@ class CapturedState:
         self._sparse: dict[int, _SparseCopy] = {}
         self._python, self._histories = PythonState(self._found), Histories()
         self._arguments: set[int] = set()
+        self._bystanders, self._stored_names = Bystanders(), dict[tuple[int, str], str]()
+        self._unhooked: list[tuple[Tensor, str]] = []
         self._saving = self._carries_python = False
 
     def notice(self, thing: Any) -> None:
@@ -103,6 +106,19 @@ class CapturedState:
         sparse = {key for key, each in self._sparse.items() if each.is_written}
         return (s for key, s in self.tensors.items() if key in sparse or memory_of(s.data) in changed)
 
+    def stored(self) -> dict[str, Tensor]:
+        """The tensors that the last run has assigned to attributes, buffers and entries of dicts."""
+        found = {}
+        for number, key, tensor in self._python.assigned():
+            if is_dense(tensor) and (number, key) not in self._stored_names:
+                namesakes = sum(other == key for _, other in self._stored_names)
+                self._stored_names[number, key] = f"stored {key}" + (
+                    f" ({namesakes + 1})" if namesakes else ""
+                )
+            if is_dense(tensor):
+                found[self._stored_names[number, key]] = tensor
+        return found
+
     def reset(self) -> None:
         """Make ready for another run. Generators are left as they are."""
         self._histories.cut_waiting()
@@ -115,6 +131,9 @@ class CapturedState:
         return replaced(self, "_carries_python", True)
 
     def _reset_tensors(self) -> None:
+        self._bystanders.restore(self.tensors)
+        for tensor, name in self._unhooked:
+            (getattr(tensor, name) or {}).clear()
         for now, before in self._memory.values():
             if not torch.equal(now, before):
                 now.copy_(before)
@@ -145,6 +164,7 @@ class CapturedState:
             self.restore()
         finally:
             self._histories.give_back()
+        self._bystanders.require_unchanged(self.tensors, self._memory)
 
     def _save(self, thing: Any) -> None:
         if isinstance(thing, Tensor):
@@ -170,6 +190,10 @@ class CapturedState:
         self.tensors[id(tensor)] = SavedTensor(tensor, tensor.data, tensor.requires_grad, grad, version)
         if grad is not None:
             tensor.grad = grad.clone()
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks") if tensor.is_leaf else ():
+            if getattr(tensor, name) is None:
+                self._unhooked.append((tensor, name))
+            self._python.save(getattr(tensor, name))  # a hook may step an optimizer
         if memory_of(tensor) not in self._memory and tensor.layout == torch.strided:
             now = _bytes_of(tensor)
             self._memory[memory_of(tensor)] = (now, now.clone())
@@ -193,11 +217,13 @@ class CapturedState:
         self._python.save(owner)
 
     def _found(self, thing: Any) -> None:
-        """A tensor that is merely within reach may never be used, so its memory is not saved yet."""
+        """A tensor that is merely within reach may never be used, so it does not count as captured yet."""
         if not isinstance(thing, Tensor):
             self._save(thing)
         elif id(thing) not in self._arguments:
             self._histories.cut(thing)
+            if id(thing) not in self.tensors:
+                self._bystanders.add(thing)
 
 
 def _attributes(thing: Any) -> list[Any]:

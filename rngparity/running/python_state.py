@@ -105,6 +105,7 @@ class PythonState:
         self._seen: dict[int, Any] = {}  # holds each object too, or its id could be reused
         self._bound: set[tuple[int, str]] = set()
         self._undo: list[Callable[[], None]] = []
+        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with what it held
 
     def save(self, root: Any) -> None:
         """Save all that can be reached from `root`, but for what has been saved before."""
@@ -118,6 +119,13 @@ class PythonState:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+
+    def assigned(self) -> Iterator[tuple[int, str, Tensor]]:
+        """The tensors that are new under a name, as attributes are, each after its dict's number."""
+        for number, (now, before) in enumerate(self._dicts):
+            for key, value in dict.items(now):
+                if issubclass(type(value), Tensor) and type(key) is str and before.get(key) is not value:
+                    yield number, key, value
 
     def _enter(self, thing: Any) -> Iterator[Any]:
         """Saves one object, and gives those that it refers to."""
@@ -170,6 +178,7 @@ class PythonState:
 
     def _enter_class(self, kind: type) -> Iterator[Any]:
         if _is_users_class(kind) and not issubclass(kind, Enum):
+            self._undo.append(partial(_drop_new_names, kind, set(vars(kind))))
             for name, value in list(vars(kind).items()):
                 if name == "__call__" or not name.startswith(("__", "_abc_")):
                     self._undo.append(partial(_rebind_in_class, kind, name, value))
@@ -181,6 +190,8 @@ class PythonState:
         if issubclass(kind, _CONTAINERS):
             keys = list(thing) if isinstance(thing, dict) else None
             self._undo.append(partial(_refill, thing, keys, _items(thing)))
+            if isinstance(thing, dict) and len(thing) <= _MOST_ITEMS_ENTERED:
+                self._dicts.append((thing, dict(dict.items(thing))))
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset)) and len(thing) <= _MOST_ITEMS_ENTERED:
             yield from _items(thing)
         if kind not in (*_CONTAINERS, OrderedDict, tuple) and _is_data(thing):
@@ -256,6 +267,12 @@ def _rebind_global(space: dict[str, Any], name: str, value: Any) -> None:
         del space[name]
     else:
         space[name] = value
+
+
+def _drop_new_names(kind: type, known: set[str]) -> None:
+    for name in vars(kind).keys() - known:
+        if not name.startswith(("__", "_abc_")):
+            delattr(kind, name)
 
 
 def _rebind_in_class(kind: type, name: str, value: Any) -> None:

@@ -1,7 +1,7 @@
 """The program in eager PyTorch: what it draws, what it touches, and what it gives for any streams."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import CodeType, FunctionType
@@ -19,6 +19,7 @@ from rngparity.running.inputs import Inputs, require_covered_device
 from rngparity.running.isolation import functions_running
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject
 from rngparity.running.variants import Grad
+from rngparity.tracing.calls import Listener, listening
 from rngparity.tracing.control_flow import plain_control_flow
 from rngparity.tracing.recording import Recorder, Recording
 from rngparity.tracing.replay import OnReplayedDraw, Replay, StreamSource
@@ -129,13 +130,13 @@ class Reference:
 
     @contextmanager
     def _starting(self, start: Start) -> Iterator[None]:
-        """The bypass outlasts the call, since a checkpoint calls a part again in the backward pass."""
-        with self.subject.starting(start), self._bypass.active():
+        """The bypass outlasts the call, since the backward pass may call a part too."""
+        with self.subject.starting(start), self._bypass.active(), self._finder.running_eagerly():
             yield
 
     def _invoke(self, forward: Context = nullcontext, *, vets: bool = False) -> Invoke:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
-            with self._finder.running_eagerly(), plain_control_flow(), forward():
+            with plain_control_flow(), forward():
                 result = under_test(self.subject.fn, *args, **kwargs)
             if vets:
                 self._vet(result, (args, kwargs))
@@ -192,6 +193,8 @@ class Reference:
                     break
             if first_mode_only and self.modes:
                 break
+        if Grad.ON in self.modes and not first_mode_only:
+            self._explore_backward()
         if not self.modes:
             self.failure, self.modes = errors[Grad.OFF], [Grad.OFF]
         self.refusals = {grad: describe(why) for grad, why in errors.items() if grad not in self.modes}
@@ -206,6 +209,17 @@ class Reference:
                 self._note_writes(grad, call)
                 if self._extent() == known:
                     break
+
+    def _explore_backward(self) -> None:
+        """Meet the compiled parts, the modules and the code that only the backward pass uses."""
+
+        def ignore(*_: object) -> None:
+            pass
+
+        listener = Listener(self._codes.add, self.subject.captured.notice, ignore, ignore)
+        for call in range(len(self.subject.inputs)):
+            with suppress(Raised):  # the properties that need a gradient say so
+                self.run_under(self.seed, Conditions(Grad.ON, call, backward=lambda: listening(listener)))
 
     def _record_or_blame(self, grad: Grad, call: int) -> Recording:
         """A recording. Only what the program raises when nothing watches it counts as its own failure."""
@@ -238,7 +252,7 @@ class Reference:
         def invoke(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], Evidence]:
             return self._invoke(lambda: noting(subject.named_inputs((args, kwargs))))(args, kwargs)
 
-        with subject.starting(self.seed):
+        with self._starting(self.seed):
             subject.observe(invoke, Conditions(grad, call))
         subject.written_tensors |= {captured.name(saved): saved for saved in captured.written()}
         for saved in captured.tensors.values():

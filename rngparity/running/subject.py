@@ -1,6 +1,6 @@
 """The program under check, and how one call of it is made and observed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,6 +80,7 @@ def frozen(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()
         return dense.detach().to("cpu", copy=True)
+    value = sorted(map(repr, value)) if isinstance(value, Set) else value
     array = np.array(value)
     if array.dtype.kind in "biufc":
         return torch.from_numpy(array)
@@ -111,6 +112,7 @@ class Subject:
         self.written_tensors: dict[str, SavedTensor] = {}
         self.written_grads: dict[str, SavedTensor] = {}
         self.all_inputs_grad = True
+        self._given: dict[str, Tensor] = {}  # the arguments of the present call, as it got them
 
     @property
     def is_on_cuda(self) -> bool:
@@ -150,6 +152,7 @@ class Subject:
         """Make one call, from the generators' present state."""
         self.captured.reset()
         inputs, leaves = self._prepare(conditions)
+        self._given = self.named_inputs(inputs)
         if conditions.around is not None:
             invoke = conditions.around(invoke, leaves)
         generators = [torch.default_generator, *default_generators(), PYTHON_GLOBAL, NUMPY_GLOBAL]
@@ -160,13 +163,18 @@ class Subject:
             outputs, evidence = invoke(*inputs)
         after = fingerprints(self.captured.generators)
         values = {name: frozen(value) for name, value in (outputs | self.side_effects(inputs)).items()}
-        gradients = {}
+        self._given, gradients = {}, {}
         if conditions.backward is not None:
             gradients = _gradients(outputs, leaves, conditions.backward)
         return Run(values, tuple(outputs), gradients, start, before, after, evidence)
 
     def side_effects(self, inputs: Inputs) -> dict[str, Tensor]:
-        effects = {name: t for name, t in self.named_inputs(inputs).items() if name in self.written_inputs}
+        """What the call has written to, or has stored in an argument, an attribute or a dict."""
+        named = self.named_inputs(inputs).items()
+        effects = {
+            name: t for name, t in named if name in self.written_inputs or self._given.get(name) is not t
+        }
+        effects |= self.captured.stored()
         effects |= {name: saved.tensor for name, saved in self.written_tensors.items()}
         grads = {f"{name}.grad": saved.tensor.grad for name, saved in self.written_grads.items()}
         return effects | {name: grad for name, grad in grads.items() if grad is not None}

@@ -27,6 +27,7 @@ class SeenDraw:
         kind: The op and the shapes of its arguments. Draws of one kind make the same numbers from one state.
         state: Its generator's state: before the draw, or after one of NumPy's.
         operand: The tensor that it was made for, as far as that shows.
+        is_unrecorded: Autograd was off, as in a custom function, whose backward must then know the numbers.
         stream: Its numbers, if they are torch's and leave the kernel.
     """
 
@@ -34,6 +35,7 @@ class SeenDraw:
     kind: tuple[Any, ...]
     state: bytes
     operand: Tensor | None = None
+    is_unrecorded: bool = False
     stream: Tensor | None = None
 
     @property
@@ -114,9 +116,9 @@ class RerunWatcher(Interceptor):
             yield
 
     @property
-    def has_lookalikes(self) -> bool:
-        """Whether some noise could stand for a draw of forward."""
-        return any(self._as_large_as(draw) for draw in self.noise)
+    def lookalikes(self) -> list[tuple[SeenDraw, SeenDraw]]:
+        """Each noise with each draw of forward that it could stand for."""
+        return [(noise, drawn) for noise in self.noise for drawn in self._as_large_as(noise)]
 
     def other(self, call: KernelCall) -> Any:
         result = call.run()
@@ -127,7 +129,9 @@ class RerunWatcher(Interceptor):
     def run_drawing(self, call: KernelCall) -> Any:
         generator = call.generator
         before = state_bytes(generator)
-        seen = SeenDraw(current_place().line, _kind(call), before, self._operand(call))
+        seen = SeenDraw(
+            current_place().line, _kind(call), before, self._operand(call), not torch.is_grad_enabled()
+        )
         is_faithful = in_backward() and self._is_faithful(seen)
         original = self._original(seen) if in_backward() and not is_faithful else None
         if original is not None and self._mends:
@@ -158,10 +162,16 @@ class RerunWatcher(Interceptor):
         return True
 
     def _as_large_as(self, seen: SeenDraw) -> list[SeenDraw]:
-        return [draw for draw in self.forward if draw.size == seen.size]
+        return [draw for draw in self.forward if draw.size == seen.size and draw.is_unrecorded]
 
     def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
-        seen = SeenDraw(current_place().line, (op, shape), pickle.dumps(state_of(generator)))
+        seen = SeenDraw(
+            current_place().line,
+            (op, shape),
+            pickle.dumps(state_of(generator)),
+            None,
+            not torch.is_grad_enabled(),
+        )
         if not in_backward():
             self.forward.append(seen)
         elif self._is_faithful(seen):

@@ -177,3 +177,29 @@ def test_it_runs_only_when_named_and_cannot_be_pinned():
         check(in_place("eager"), "replay", pin="philox")
     with pytest.raises(rngparity.UsageError, match="cannot be pinned"):
         rngparity.pin(Block(), "as_compiled")
+
+
+def test_a_part_that_only_backward_calls_is_checked_and_stays_compiled():
+    @torch.compile(backend=lambda module, _: lambda *args: [2 * out for out in module(*args)])
+    def doubled_slope(x, grad):
+        return grad * x.cos()
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.compile(lambda x: x.sin(), backend="eager")(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return doubled_slope(*ctx.saved_tensors, grad)
+
+    x = torch.linspace(0, 1, 96).view(8, 12)
+    report = rngparity.check(
+        lambda x: torch.nn.functional.dropout(Sine.apply(x)),
+        x,
+        executors=["as_compiled"],
+        properties=["backward"],
+    )
+    assert report.status("as_compiled", "backward") == "fail"
+    assert doubled_slope(x, x).equal(2 * x * x.cos())

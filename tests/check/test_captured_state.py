@@ -229,3 +229,74 @@ rngparity.check(torch.nn.Dropout(), torch.ones(8), executors=["dynamo"], propert
 assert random.getstate() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_what_only_backward_or_a_rare_path_writes_is_restored():
+    amax, hits, weight = torch.zeros(()), torch.zeros(()), torch.ones(12, requires_grad=True)
+
+    def fn(x):
+        x = x.sin()
+        if x.requires_grad:
+            x.register_hook(lambda grad: amax.add_(grad.abs().max()).new_ones(()) * grad)
+        if torch.rand(()) > 0.6:
+            hits.add_(1)
+            x = x * weight
+        return torch.nn.functional.dropout(x)
+
+    rngparity.check(fn, torch.ones(8, 12), executors=["eager"], properties=["fresh", "backward"])
+    assert (amax, hits, weight.grad) == (0, 0, None)
+
+
+def test_hooks_and_what_they_reach_are_restored():
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            Model.calls = 1
+            if self.bias.requires_grad:
+                self.bias.register_hook(lambda grad: grad)
+            return torch.nn.functional.dropout(super().forward(x))
+
+    model = Model(12, 12)
+    optimizer, before = torch.optim.Adam([model.weight]), model.weight.detach().clone()
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    rngparity.check(model, torch.ones(8, 12), executors=["eager"], properties=["backward"])
+    assert not optimizer.state and model.weight.equal(before)
+    assert not model.bias._backward_hooks and not hasattr(Model, "calls")
+
+
+@pytest.mark.parametrize("place", ["buffer", "argument"])
+def test_a_tensor_that_is_stored_by_assignment_is_an_output(place):
+    class Averaging(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(8, 12))
+
+        def forward(self, batch):
+            if place == "buffer":
+                self.mean = 0.9 * self.mean + 0.1 * batch["x"]
+            else:
+                batch["scaled"] = 0.1 * batch["x"]
+            return torch.nn.functional.dropout(batch["x"])
+
+    def wrong_constant(module, _):
+        for node in module.graph.nodes:
+            node.args = tuple(7.0 if arg == 0.1 else arg for arg in node.args)
+        module.recompile()
+        return module
+
+    wrong = rngparity.Executor(
+        "wrong", lambda fn: torch.compile(fn, backend=wrong_constant), matches_eager=True
+    )
+    options = {"executors": ["dynamo", wrong], "properties": ["values"], "try_mends": False}
+    report = rngparity.check(Averaging(), ({"x": torch.linspace(1, 2, 96).view(8, 12)},), **options)
+    assert (report.status("dynamo", "values"), report.status("wrong", "values")) == ("pass", "fail")
+
+
+def test_a_function_with_no_values_is_inconclusive_and_a_set_is_a_value():
+    def nothing(x):
+        torch.nn.functional.dropout(x)
+
+    frozen = rngparity.Executor("frozen", lambda fn: lambda x: {1, 2, 3})
+    options = {"executors": [frozen], "properties": ["fresh"], "try_mends": False}
+    assert rngparity.check(nothing, torch.ones(4), **options).status("frozen", "fresh") == "inconclusive"
+    report = rngparity.check(lambda x: set(torch.randperm(50)[:3].tolist()), torch.ones(4), **options)
+    assert report.status("frozen", "fresh") == "fail"

@@ -196,9 +196,46 @@ def test_a_rerun_with_other_numbers_is_the_programs_fault(name):
     assert finding.draws[0].index == 0
 
 
-def test_a_mask_that_numpy_may_have_remade_is_inconclusive():
-    fn = with_backward(F.dropout, lambda grad, _: 2 * grad * torch.from_numpy(np.random.rand(4, 8) < 0.5))
-    assert check(fn, "eager", ["backward"]).status("eager", "backward") == "inconclusive"
+remade = with_backward(F.dropout, lambda grad, _: 2 * grad * (torch.rand_like(grad) > 0.5))
+UNDECIDABLE = {
+    "numpy": with_backward(
+        F.dropout, lambda grad, _: 2 * grad * torch.from_numpy(np.random.rand(4, 8) < 0.5)
+    ),
+    "straight through": lambda x: remade(x + (x.round() - x).detach()),
+    "in a step": lambda x: gradient_of(remade, x, x),
+}
+
+
+@pytest.mark.parametrize("name", UNDECIDABLE)
+def test_a_mask_that_may_have_been_remade_is_inconclusive(name):
+    assert check(UNDECIDABLE[name], "eager", ["backward"]).status("eager", "backward") == "inconclusive"
+
+
+def test_one_lucky_slope_does_not_clear_a_remade_mask():
+    x = torch.randn(8, 16, generator=torch.Generator().manual_seed(1))
+    assert found(check(lambda x: remade(x).sin(), "eager", ["backward"], x)) == [("backward", "redrawn")]
+
+
+def test_a_rerun_on_another_seeds_path_or_with_later_inputs_does_not_pass():
+    def layer_drop(x):
+        return x.cos() if torch.rand(()) < 0.3 else unrestored(x)
+
+    def by_length(x):
+        return unrestored(x) if len(x) > 4 else block(x)
+
+    options = {"executors": ["eager"], "properties": ["backward"], "try_mends": False}
+    assert found(rngparity.check(layer_drop, X, seed=3, **options)) == [("backward", "redrawn")]
+    report = rngparity.check(by_length, lambda call: (X.repeat(1 + call, 1),), **options)
+    assert report.status("eager", "backward") == "inconclusive" and "inputs of call 1" in str(report)
+
+
+def test_accepting_the_programs_fault_does_not_hide_the_executors(tmp_path):
+    path = tmp_path / "accepted.toml"
+    for executor in honest, doubling:
+        entry = f'executor = "{executor.name}"\nproperty = "backward"\ncause = "redrawn"\nreason = "known"'
+        path.write_text(f"[[accepted]]\n{entry}")
+        options = {"executors": [executor], "properties": ["backward"], "accepted": path, "try_mends": False}
+        assert rngparity.check(unrestored, X, **options).ok == (executor is honest)
 
 
 def test_only_the_draw_that_is_rerun_is_named():
