@@ -2,17 +2,20 @@
 
 import json
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import torch
 
+import rngparity
 from rngparity import cli, simulator
+from rngparity.backends.registry import unavailable_reason
 from rngparity.core.errors import RngParityError
-from rngparity.verification import measuring
+from rngparity.verification import card_checks, measuring
 from rngparity.verification.comparing import compare
 
-UNIFORM, NORMAL, LARGE = "eager: rand (3, 5)", "eager: randn (3, 5)", "eager: rand (1100, 1001)"
+UNIFORM, NORMAL, LARGE = "eager: rand (3, 5)", "eager: randn (3, 5)", "eager: rand (1100, 1002)"
+MASK, TRITON = "eager: dropout (100, 102)", "inductor: Triton's streams"
 SUMS = "nvfuser_direct: two reductions, implicit offsets"
 
 
@@ -21,13 +24,11 @@ def rehearsal(tmp_path_factory):
     """One whole run: its exit status, its JSON, and what the reference and the simulated side measured."""
     if reason := simulator.unavailable_reason():
         pytest.skip(reason)
-    if not (find_spec("nvfuser_direct") and find_spec("thunder")):
-        pytest.skip("nvFuser or Thunder is not installed")
     output, measure, sides = tmp_path_factory.mktemp("verify") / "result.json", measuring.measure, {}
 
     def measure_and_keep(**options):
-        sides[options["check_guard"]] = measure(**options)
-        return sides[options["check_guard"]]
+        sides[options["is_reference"]] = measure(**options)
+        return sides[options["is_reference"]]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(measuring, "measure", measure_and_keep)
@@ -45,22 +46,30 @@ def with_values(side, name, change):
 
 
 def unusual(verification):
-    return {result.name: result for result in verification.results if result.status != "pass"}
+    return {
+        result.name: result
+        for result in verification.results
+        if result.status != "pass" and not result.name.startswith("left out")
+    }
 
 
 def test_two_simulated_devices_agree_and_are_labelled(rehearsal):
     status, written, *_ = rehearsal
-    assert {result["status"] for result in written["results"]} == {"pass"}
+    results = {result["name"]: result for result in written["results"]}
+    for name, result in results.items():
+        assert result["status"] == ("skipped" if name.startswith("left out") else "pass"), result
     assert (status, written["ok"], written["real_gpu"]) == (0, True, False)
     assert written["reference"]["name"] == simulator.DEVICE_NAME
-    assert {"python", "cuda", "torch", "rngparity", "lightning-thunder"} < written["versions"].keys()
-    results = {result["name"]: result for result in written["results"]}
-    assert {name.partition(":")[0] for name in results} == {"eager", "nvfuser_direct", "nvfuser", "guard"}
-    assert len(results[SUMS]["reference_segments"]) == len(results[SUMS]["simulated_segments"]) == 2
+    assert {"python", "cuda", "torch", "rngparity", "triton"} <= written["versions"].keys()
+    assert {name.partition(":")[0] for name in results} >= {"eager", "inductor", "pin", "check", "guard"}
+    assert results["left out: reduce-overhead"]["details"] == ["it needs a real CUDA GPU"]
+    assert ("left out: nvFuser" in results) == (SUMS not in results) == bool(unavailable_reason("nvfuser"))
 
 
+@pytest.mark.needs("nvfuser")
 def test_the_cases_include_streams_that_change(rehearsal):
     runs = rehearsal[2].runs
+    assert len(runs[SUMS].segments) == 2
     without, with_grad = (runs[f"nvfuser: scaled noise, requires_grad={grad}"] for grad in (False, True))
     assert not np.allclose(without.outputs[0].values, with_grad.outputs[0].values, atol=0.1)
 
@@ -74,16 +83,12 @@ def test_the_cases_include_streams_that_change(rehearsal):
         (UNIFORM, lambda side: with_values(side, UNIFORM, np.ravel), "float32[3, 5] and float32[15]"),
         (UNIFORM, lambda side: with_run(side, UNIFORM, outputs=()), "output counts: 2 and 0"),
         (UNIFORM, lambda side: with_run(side, UNIFORM, offset=12), "offsets afterwards: 8 and 12"),
-        (SUMS, lambda side: with_run(side, SUMS, segments=("reduction",)), "segment counts: 2 and 1"),
-        (SUMS, lambda side: with_run(side, SUMS, error="planted"), "on the simulated device: planted"),
+        (MASK, lambda side: with_values(side, MASK, np.flip), "of 10200 elements"),
+        (TRITON, lambda side: with_run(side, TRITON, segments=("reduction",)), "segment counts: 0 and 1"),
+        (TRITON, lambda side: with_run(side, TRITON, error="planted"), "on the simulated device: planted"),
         (
-            SUMS,
-            lambda side: with_run(side, SUMS, outputs=side.runs[SUMS.replace(",", ", reordered,")].outputs),
-            "output 0: float32[32] and float32[48]",
-        ),
-        (
-            SUMS,
-            lambda side: replace(side, runs={name: run for name, run in side.runs.items() if name != SUMS}),
+            TRITON,
+            lambda side: replace(side, runs={name: run for name, run in side.runs.items() if name != TRITON}),
             "did not run",
         ),
     ],
@@ -107,7 +112,7 @@ def test_large_draws_are_skipped_on_a_card_of_another_size(rehearsal):
     verification = compare(a100, with_values(simulated, LARGE, np.flip))
     assert verification.ok
     assert unusual(verification)[LARGE].status == "skipped"
-    assert all("(1100, 1001)" in name for name in unusual(verification))
+    assert all("(1100, 1002)" in name for name in unusual(verification))
 
 
 def test_comparing_nothing_is_not_ok(rehearsal):
@@ -117,14 +122,22 @@ def test_comparing_nothing_is_not_ok(rehearsal):
 
 def test_a_failed_guard_check_is_status_1(rehearsal, monkeypatch, tmp_path, capsys):
     *_, reference, simulated = rehearsal
-    broken = replace(reference, guard=reference.guard | {"rewinds": "planted"})
-    monkeypatch.setattr(measuring, "measure", lambda check_guard, **_: broken if check_guard else simulated)
+    broken = replace(reference, checks=reference.checks | {"guard: rewinds": "planted"})
+    monkeypatch.setattr(measuring, "measure", lambda is_reference, **_: broken if is_reference else simulated)
     monkeypatch.chdir(tmp_path)
     assert cli.main(["verify-gpu", "--no-gpu"]) == 1
     out = capsys.readouterr().out
     assert "no GPU took part" in out
     assert "fail  guard: rewinds\n    planted" in out
     assert json.loads((tmp_path / "verify-gpu.json").read_text())["ok"] is False
+
+
+def test_the_cards_checks_can_fail(monkeypatch):
+    frozen = rngparity.Executor("frozen", rngparity.guard(0))
+    monkeypatch.setattr(card_checks, "_input", lambda *_: torch.ones(2, 16, 16))
+    monkeypatch.setattr(card_checks, "_Recurrent", torch.nn.Dropout)
+    assert "cause: frozen" in card_checks._is_ok(card_checks._dropout, frozen, pin=None)
+    assert card_checks._keeps_rnn_masks(rngparity.guard(0)) == "call 1 has other masks than in plain eager"
 
 
 def test_without_a_gpu_it_says_so_and_writes_nothing(monkeypatch, tmp_path, capsys):
@@ -137,4 +150,4 @@ def test_without_a_gpu_it_says_so_and_writes_nothing(monkeypatch, tmp_path, caps
 def test_a_dead_process_is_an_error(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(RngParityError, match=r"ended with status 1: .*the simulated CUDA device needs"):
-        measuring.measure(simulated=True, check_guard=False)
+        measuring.measure(simulated=True, is_reference=False)

@@ -29,10 +29,10 @@ def run(options: argparse.Namespace) -> int:
     show("GPU", _device())
     print()
     failures = 0
-    for name in BUILT_IN:
+    for name in *BUILT_IN, "inductor+cuda":
         if reason := unavailable_reason(name):
             show(name, f"unavailable: {reason}")
-        elif options.quick or not BUILT_IN[name].listed:
+        elif options.quick or not BUILT_IN[name.removesuffix("+cuda")].listed:
             show(name, "available")
         else:
             failure = _failure(name)
@@ -51,7 +51,7 @@ def _device() -> str:
         return f"{torch.cuda.get_device_name()} (real)"
     if reason := simulator.unavailable_reason():
         return f"none, and none can be simulated: {reason}"
-    return f"none; nvFuser runs on a {simulator.DEVICE_NAME}"
+    return f"none; nvFuser and the +cuda executors run on a {simulator.DEVICE_NAME}"
 
 
 def _failure(executor: str) -> str | None:

@@ -1,13 +1,12 @@
 """An executor as the fuzzer is told of it: `NAME[+MODE][@SHARE]`."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.backends.names import ExecutorName, parse_name
-from rngparity.backends.stream_models import PINNED_STREAMS
 from rngparity.core.errors import UsageError
 from rngparity.pinning.executors import as_executor
 
@@ -50,7 +49,4 @@ def default_targets() -> list[Target]:
     return [target for target in targets if not target.executor.is_reference]
 
 
-@cache
-def _executor(name: str) -> Executor:
-    executor = as_executor(name)
-    return replace(executor, streams=PINNED_STREAMS) if executor.pinned == "philox" else executor
+_executor = cache(as_executor)

@@ -160,6 +160,11 @@ def _dropout_active(training_by_default: bool) -> Callable[[Given], bool]:
     return active
 
 
+def _native_dropout_active(given: Given) -> bool:
+    """Its kernel takes `train=None` for True."""
+    return given(2, "train") is not False and _is_fraction(given(1, "p"))
+
+
 def _kept(result: Tensor, _: Given) -> Tensor:
     return (result != 0).double()
 
@@ -206,7 +211,7 @@ RNNS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 CALLS: dict[str, Call] = {
     **{name: Call() for name, kernel in KERNELS.items() if not kernel.is_fused},
-    "native_dropout": Call(_dropout_active(True), None),
+    "native_dropout": Call(_native_dropout_active, None),
     "_fused_dropout": Call(reveal=None),
     "rrelu_with_noise": Call(lambda given: bool(given(4, "training")), _rrelu_slopes),
     "rrelu": Call(lambda given: bool(given(3, "training")), _rrelu_slopes),

@@ -46,8 +46,10 @@ class Measurements:
     device: Device
     versions: dict[str, str]
     runs: dict[str, MeasuredRun]
-    guard: dict[str, str | None] = field(default_factory=dict)
-    """Each of the guard's CUDA checks, and why it failed or None."""
+    checks: dict[str, str | None] = field(default_factory=dict)
+    """Each check that needs no second device, and why it failed or None."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """What could not run, and why."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,14 @@ class Verification:
 
 
 def compare(reference: Measurements, simulated: Measurements) -> Verification:
-    """The guard's checks are those that ran on the reference."""
+    """The checks are those that ran on the reference."""
     results = [_compare_case(name, reference, simulated) for name in reference.runs | simulated.runs]
-    for name, failure in reference.guard.items():
+    for name, failure in reference.checks.items():
         details = () if failure is None else (failure,)
-        results.append(CaseResult(f"guard: {name}", Status.FAIL if details else Status.PASS, details))
+        results.append(CaseResult(name, Status.FAIL if details else Status.PASS, details))
+    results += [
+        CaseResult(f"left out: {part}", Status.SKIPPED, (why,)) for part, why in reference.left_out.items()
+    ]
     return Verification(reference.device, simulated.device, reference.versions, tuple(results))
 
 

@@ -3,7 +3,6 @@
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import packages_distributions, version
-from importlib.util import find_spec
 
 from rngparity import simulator
 from rngparity.core.errors import ExecutorUnavailable, UsageError
@@ -16,19 +15,42 @@ def require_gpu() -> None:
         raise UsageError("verify-gpu needs a CUDA GPU, and torch finds none on this machine")
 
 
-def measure(*, simulated: bool, check_guard: bool) -> Measurements:
+def measure(*, simulated: bool, is_reference: bool) -> Measurements:
     function = f"{__name__}:_measure_here"
-    measurements: Measurements = call_in_new_process(function, check_guard, simulated_devices=int(simulated))
+    measurements: Measurements = call_in_new_process(function, is_reference, simulated_devices=int(simulated))
     return measurements
 
 
-def _measure_here(check_guard: bool) -> Measurements:
+def _measure_here(is_reference: bool) -> Measurements:
+    from rngparity.backends.registry import unavailable_reason
+    from rngparity.verification import card_checks, cases
     from rngparity.verification.guard_checks import run_cuda_guard_checks
 
-    guard = run_cuda_guard_checks() if check_guard else {}
-    from rngparity.verification import cases
+    left_out: dict[str, str] = {}
 
-    return Measurements(_device(), _versions(), cases.run_all(), guard)
+    def can_run(part: str, executor: str) -> bool:
+        if reason := unavailable_reason(executor):
+            left_out[part] = reason
+        return not reason
+
+    compared, checked = [*cases.eager_cases()], [*card_checks.rnn_checks()]
+    if can_run("Triton's streams, Inductor's pins and fused attention", "inductor+cuda"):
+        compared += cases.triton_cases()
+        checked += card_checks.attention_checks()
+        if can_run("reduce-overhead", "cudagraphs"):
+            checked += card_checks.cuda_graph_checks()
+    if can_run("nvFuser", "nvfuser"):
+        from rngparity.verification.fusion_cases import fusion_cases
+
+        compared += fusion_cases()
+    if simulator.is_installed():
+        left_out["cuDNN's RNNs and the real attention kernels"] = "their checks ran on stand-ins"
+    runs = {name: cases.run(case) for name, case in compared}
+    if not is_reference:
+        return Measurements(_device(), _versions(), runs)
+    checks = {f"guard: {name}": failure for name, failure in run_cuda_guard_checks().items()}
+    checks |= {f"check: {name}": card_checks.run(check) for name, check in checked}
+    return Measurements(_device(), _versions(), runs, checks, left_out)
 
 
 def _device() -> Device:
@@ -47,7 +69,8 @@ def _device() -> Device:
 def _versions() -> dict[str, str]:
     import torch
 
-    packages = ["rngparity", "torch", "lightning-thunder", *packages_distributions()["nvfuser_direct"]]
+    modules, owners = ("torch", "triton", "thunder", "nvfuser_direct"), packages_distributions()
+    packages = ["rngparity", *(package for module in modules for package in owners.get(module, ()))]
     installed = {name: version(name) for name in packages}
     return {"python": platform.python_version(), "cuda": str(torch.version.cuda), **installed}
 
@@ -58,9 +81,7 @@ def verify(*, real_gpu: bool = True) -> Verification:
         require_gpu()
     if reason := simulator.unavailable_reason():
         raise ExecutorUnavailable(reason)
-    if not (find_spec("nvfuser_direct") and find_spec("thunder")):
-        raise ExecutorUnavailable("verify-gpu needs nvFuser and Thunder: pip install 'rngparity[nvfuser]'")
     with ThreadPoolExecutor() as threads:
-        reference = threads.submit(measure, simulated=not real_gpu, check_guard=True)
-        simulated = threads.submit(measure, simulated=True, check_guard=False)
+        reference = threads.submit(measure, simulated=not real_gpu, is_reference=True)
+        simulated = threads.submit(measure, simulated=True, is_reference=False)
     return compare(reference.result(), simulated.result())

@@ -29,6 +29,18 @@ def test_a_large_eager_draw_depends_on_the_card(max_grid, posted):
     np.testing.assert_allclose(philox.eager_randn(1, 0, 9_483_264, max_grid=max_grid)[-3:], posted, atol=1e-4)
 
 
+# From pytorch#25690: the sum of dropout(torch.ones(10**6), 0.5) with seed 0, before dropout had vectors.
+@pytest.mark.parametrize(("max_grid", "posted"), [(56 * 8, 999_826), (13 * 8, 999_100)], ids=["P100", "K80"])
+def test_dropout_of_single_elements(max_grid, posted):
+    assert 2 * (philox.eager_dropout_unit(0, 0, 10**6, 1, max_grid) < 0.5).sum() == posted
+
+
+def test_dropout_of_vectors():
+    """From intel/torch-xpu-ops#2926: an RTX 4080 Super's zeros, with seed 1 and a rate of 0.1."""
+    (zeros,) = (philox.eager_dropout_unit(1, 0, 2**21, 4, 80 * 6) >= np.float32(0.9)).nonzero()
+    assert [*zeros[:3], *zeros[-3:]] == [8, 14, 20, 2097121, 2097140, 2097151]
+
+
 def test_nvfuser_takes_a_block_for_four_neighbours_and_eager_one_for_each_element():
     words = philox.block(7, 3, np.arange(8))
     np.testing.assert_allclose(philox.nvfuser_uniform(7, 3, 8), words[:2].ravel() / 2**32, atol=1e-7)

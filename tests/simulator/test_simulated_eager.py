@@ -149,12 +149,9 @@ def test_misuse_and_unmodelled_kernels_are_errors(misuse, message):
 
 
 UNMODELLED = {
-    "native_dropout": lambda x: F.dropout(x, 0.5),
-    "bernoulli_": lambda x: x.clone().bernoulli_(0.5),
-    "exponential_": lambda x: x.clone().exponential_(),
-    "random_": lambda x: torch.randint_like(x, 100),
+    "geometric_": lambda x: x.clone().geometric_(0.1),
     "randperm": lambda x: torch.randperm(64, device=x.device),
-    "multinomial": lambda x: x.multinomial(20),
+    "multinomial": lambda x: x.multinomial(20, replacement=True),
     "poisson": torch.poisson,
     "normal": lambda x: torch.normal(x, x),
     "rrelu_with_noise": lambda x: F.rrelu(-x, training=True),

@@ -1,5 +1,6 @@
 """Finding and building what the simulator needs, without installing it in this process."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -55,25 +56,16 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("package", "file", "text", "reason"),
-    [
-        ("torch", "version.py", "cuda: Optional[str] = None", "needs torch with CUDA support"),
-        ("torch", "version.py", "cuda: Optional[str] = '13.0'", "no headers for this torch's CUDA 13.0"),
-        (
-            "triton",
-            "backends/nvidia/include/cuda.h",
-            "#define CUDA_VERSION 13000",
-            "needs the CUDA 12 headers",
-        ),
-    ],
+    ("cuda", "reason"),
+    [("None", "needs torch with CUDA support"), ("'11.8'", "does not model this torch's CUDA 11.8")],
 )
-def test_an_unsuitable_package_is_named(package, file, text, reason, tmp_path, monkeypatch):
-    (tmp_path / package / file).parent.mkdir(parents=True)
-    (tmp_path / package / file).write_text(text)
-    (tmp_path / package / "__init__.py").touch()
+def test_an_unsuitable_torch_is_named(cuda, reason, tmp_path, monkeypatch):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text(f"cuda: Optional[str] = {cuda}")
+    (tmp_path / "torch/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     assert reason in simulator.unavailable_reason()
-    assert "rngparity[nvfuser]" in simulator.unavailable_reason()
+    assert "pip install torch" in simulator.unavailable_reason()
 
 
 @pytest.fixture
@@ -94,6 +86,15 @@ def test_a_library_is_built_once_for_each_content(source):
     second = toolchain.build(source.name)
     source.with_suffix(".h").write_text("// a header")
     assert len({library, second, toolchain.build(source.name)}) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:999], lambda data: data.replace(b"ELF", b"OAK")]
+)
+def test_a_damaged_library_is_rebuilt(source, damage):
+    library = toolchain.build(source.name)
+    library.write_bytes(damage(library.read_bytes()))
+    assert ctypes.c_int.in_dll(ctypes.CDLL(toolchain.build(source.name)), "answer").value == 1
 
 
 def test_a_failed_build_shows_the_compilers_words_and_leaves_nothing(source):

@@ -1,0 +1,100 @@
+"""`check` under the +cuda executors: on a real GPU, or else in a worker on the simulated one."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import config
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import rngparity
+from rngparity import simulator
+
+pytestmark = pytest.mark.needs("inductor+cuda")
+ONES = torch.ones(2, 256, 16)
+
+
+def checkpointed(x):
+    return checkpoint(lambda x: F.dropout(x.transpose(1, 2), 0.5).contiguous(), x, use_reentrant=False)
+
+
+def check(fn, args, executor, *properties, try_mends=False, **options):
+    return rngparity.check(
+        fn, args, executors=[executor], properties=properties or None, try_mends=try_mends, **options
+    )
+
+
+def assert_ok(report):
+    assert report.ok, report
+
+
+def on_the_newest(*values):
+    return pytest.param(
+        *values, marks=pytest.mark.skipif(torch.__version__ < "2.16", reason="a fault of 2.16")
+    )
+
+
+@pytest.mark.parametrize("executor", ["aot_eager+cuda", on_the_newest("inductor+cuda")])
+def test_a_checkpointed_dropout_ignores_the_seed(executor):
+    report = check(checkpointed, ONES, executor, "replay")
+    (finding,) = report.findings
+    assert (finding.executor, finding.property, finding.cause) == (executor, "replay", "unseeded")
+    assert f"test_cuda_executors.py:{checkpointed.__code__.co_firstlineno + 1}" in str(finding)
+    assert (simulator.DEVICE_NAME in str(finding)) != torch.cuda.is_available()
+    for streams in "eager", "philox":
+        assert_ok(check(checkpointed, ONES, executor, "replay", "backward", pin=streams))
+
+
+@pytest.mark.skipif(not hasattr(config, "use_rand4x"), reason="a fault of 2.13 and later")
+def test_backward_gets_another_mask_with_four_numbers_a_block():
+    """pytorch#198333."""
+    with config.patch(use_rand4x=True):
+        (finding,) = check(checkpointed, ONES, "inductor+cuda", "backward").findings
+        assert (finding.property, finding.cause) == ("backward", "redrawn")
+        for streams in "eager", "philox":
+            assert_ok(check(checkpointed, ONES, "inductor+cuda", "backward", pin=streams))
+
+
+def test_tritons_streams_give_a_cause():
+    def two(x):
+        return x + torch.randn_like(x), F.dropout(x, 0.5)
+
+    (finding,) = check(two, torch.ones(8, 12), "inductor+cuda", "outputs").findings
+    assert finding.cause == "dropped"
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [
+        "inductor+cuda",
+        *(pytest.param(f"inductor+cuda+pin_{kind}", marks=pytest.mark.slow) for kind in ("eager", "philox")),
+    ],
+)
+def test_a_transformer_with_fused_attention_gets_verdicts(executor):
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.25, batch_first=True)
+    report = check(layer, torch.randn(2, 8, 16), executor)
+    assert report.ok, report
+    assert {
+        report.status(executor, name) for name in ("replay", "fresh", "independence", "backward", "values")
+    } == {"pass"}
+    assert next(layer.parameters()).is_cpu
+
+
+def tf32(fn):
+    def rounded(x):
+        return x + ((x.detach().view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) - x.detach())
+
+    return lambda a, b: fn(rounded(a), rounded(b))
+
+
+@pytest.mark.parametrize(("precision", "status"), [("highest", "fail"), ("high", "pass")])
+def test_tf32_is_rounding_only_where_it_is_allowed(precision, status):
+    executor = rngparity.Executor("tf32", tf32, matches_eager=True, device="cuda")
+    args = tuple(torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)))
+    torch.set_float32_matmul_precision(precision)
+    try:
+        report = check(lambda a, b: F.dropout(a @ b), args, executor, "values")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert report.status("tf32", "values") == status, report

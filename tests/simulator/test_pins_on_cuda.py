@@ -1,0 +1,123 @@
+"""Pinned programs on CUDA, with Triton's kernels."""
+
+import ctypes
+import warnings
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import rngparity
+from rngparity import PinError, pin
+
+pytestmark = pytest.mark.usefixtures("on_simulated_device")
+
+
+def seeded(fn, *args):
+    torch.manual_seed(0)
+    return fn(*args)
+
+
+def test_philox_under_triton_gives_the_cpus_golden_values():
+    def golden(weights):
+        x = torch.ones(301, device=weights.device)
+        exact = [
+            torch.rand_like(x, dtype=dtype) for dtype in (None, torch.float64, torch.bfloat16, torch.float16)
+        ]
+        exact += [torch.empty_like(x).uniform_(-1, 2), torch.empty_like(x).bernoulli_(0.5), F.dropout(x, 0.5)]
+        exact += [torch.randint(low, high, (301,), device=x.device) for low, high in ((-5, 100), (0, 10**12))]
+        exact += [torch.randperm(5, device=x.device), weights.multinomial(4, True), weights.multinomial(4)]
+        return exact, [torch.randn_like(x), torch.randn_like(x.double()), torch.empty_like(x).exponential_(2)]
+
+    weights = torch.arange(1.0, 6)
+    exact, rounded = seeded(pin(golden, "inductor+cuda", "philox"), weights.cuda())
+    expected = seeded(pin(golden, "eager", "philox"), weights)
+    assert all(each.is_cuda for each in exact)
+    torch.testing.assert_close(exact, expected[0], rtol=0, atol=0, check_device=False)
+    torch.testing.assert_close(rounded, expected[1], rtol=1e-5, atol=1e-5, check_device=False)
+
+
+def test_a_scalar_drawn_on_the_cpu_enters_a_triton_kernel():
+    def scaled(x):
+        return x * torch.rand(())
+
+    x = torch.arange(8.0)
+    assert (
+        seeded(pin(scaled, "inductor", "philox"), x.cuda())
+        .cpu()
+        .equal(seeded(pin(scaled, "eager", "philox"), x))
+    )
+
+
+@pytest.mark.parametrize("executor", ["aot_eager", "inductor"])
+def test_eagers_masks_follow_alignment(executor):
+    def masks(x):
+        return F.dropout(x), F.dropout((x * 2)[1:-3])
+
+    fast, memory = pin(masks, executor), torch.ones(72, device="cuda")
+    for start in 0, 1, 2, 4:
+        x = memory[start : start + 64]
+        torch.testing.assert_close(seeded(fast, x), seeded(masks, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("streams", ["eager", "philox"])
+def test_a_transformer_with_a_padding_mask(streams):
+    def step(model):
+        y = model(x, src_key_padding_mask=padding)
+        return y, torch.autograd.grad(y.sin().sum(), list(model.parameters())), torch.rand(2, device="cuda")
+
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.25, batch_first=True).cuda()
+    x, padding = torch.randn(2, 5, 16, device="cuda"), torch.arange(10, device="cuda").view(2, 5) > 7
+    expected = seeded(step, pin(layer, "eager", streams))
+    torch.testing.assert_close(seeded(step, pin(layer, "inductor", streams)), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cuda_generator_that_was_seeded_apart_is_named():
+    fast, x = pin(F.dropout, "eager", "philox"), torch.ones(8, device="cuda")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        seeded(fast, x)
+    torch.cuda.manual_seed(101)
+    with pytest.warns(UserWarning, match=r"cuda:0 was seeded apart.*manual_seed\(seed \+ rank\)"):
+        fast(x)
+
+
+@pytest.mark.parametrize("streams", ["eager", "philox"])
+def test_a_pinned_call_is_refused_in_the_users_cuda_graph(streams):
+    fast, x = pin(lambda x: F.dropout(x), "aot_eager", streams), torch.ones(8, device="cuda")
+    fast(x)
+    with (
+        patch("torch.cuda.is_current_stream_capturing", lambda: True),
+        pytest.raises(PinError, match="CUDA graph"),
+    ):
+        fast(x)
+
+
+def restarts_cudnns_dropout(run):
+    """Whether cuDNN's RNNs would draw a new dropout seed after `run`.
+
+    Python cannot ask that. The flag follows the one pointer that two handles on a state have in common.
+    """
+    default = torch.cuda.default_generators[0]
+    handles = default, default.graphsafe_get_state(), torch.Generator("cuda")
+    own, alias, other = ((ctypes.c_uint64 * 13).from_address(each._cdata) for each in handles)
+    state = next(n for n in range(9, 13) if own[n] == alias[n] != other[n])
+    is_seeded = ctypes.c_bool.from_address(default._cdata + 8 * (state + 1))
+    is_seeded.value = True
+    run()
+    return not is_seeded.value
+
+
+def test_neither_a_pin_nor_a_guard_restarts_cudnns_dropout():
+    def guarded():
+        with rngparity.guard(None):
+            F.dropout(x)
+
+    x = torch.ones(8, device="cuda")
+    fast = pin(lambda x: F.dropout(x), "aot_eager")
+    fast(x)
+    assert restarts_cudnns_dropout(lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state()))
+    assert not restarts_cudnns_dropout(lambda: fast(x))
+    assert not restarts_cudnns_dropout(guarded)
