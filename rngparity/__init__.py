@@ -26,9 +26,13 @@ if TYPE_CHECKING:
     from rngparity.checking import draws as draws
     from rngparity.core.draws import Draw as Draw
     from rngparity.generators import guard as guard
+    from rngparity.generators.saving import get_state as get_state
+    from rngparity.generators.saving import set_state as set_state
     from rngparity.pinning.api import pin as pin
     from rngparity.pinning.api import pin_backend as pin_backend
+    from rngparity.pinning.api import pin_info as pin_info
     from rngparity.pinning.api import pin_transform as pin_transform
+    from rngparity.pinning.chosen_keys import keyed as keyed
     from rngparity.pinning.executors import executor as executor
     from rngparity.report.findings import Finding as Finding
     from rngparity.report.report import Report as Report
@@ -43,10 +47,14 @@ _HOMES = {
     "check": "checking",
     "draws": "checking",
     "executor": "pinning.executors",
+    "get_state": "generators.saving",
     "guard": "generators",
+    "keyed": "pinning.chosen_keys",
     "pin": "pinning.api",
     "pin_backend": "pinning.api",
+    "pin_info": "pinning.api",
     "pin_transform": "pinning.api",
+    "set_state": "generators.saving",
     "strategies": "strategies",
 }
 

@@ -75,10 +75,21 @@ def _caller() -> FrameType:
     return frame
 
 
+def is_users_compile() -> bool:
+    """Whether a patched function was called by the wrapper of something that the user compiled."""
+    frame = _caller()
+    is_wrapper = frame.f_code.co_name == "compile_wrapper"
+    return is_wrapper and not str(getattr(frame.f_locals["fn"], "__module__", "")).startswith(_TORCHS_OWN)
+
+
+def backend_of(callback: Any) -> Any:
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
 def _of_dynamo(callback: Any) -> CompiledPart:
-    backend = callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
+    backend = backend_of(callback)
     name = str(getattr(backend, "compiler_name", getattr(backend, "__name__", type(backend).__name__)))
     falls_back = name == "inductor" and bool(getattr(backend, "config", {}).get("fallback_random"))
     is_pinned_to_eager = getattr(getattr(backend, "compiler_fn", None), "streams", None) == "eager"
@@ -131,10 +142,8 @@ class PartFinder:
             self._wrapper_codes.add(id(frame.f_code))
 
     def _meet_dynamo(self, from_stance: Callable[[Any], Any], callback: Any) -> Any:
-        if callback and (frame := _caller()).f_code.co_name == "compile_wrapper":
-            original = frame.f_locals["fn"]
-            if not str(getattr(original, "__module__", "")).startswith(_TORCHS_OWN):
-                self._meet(callback, frame, partial(_of_dynamo, callback))
+        if callback and is_users_compile():
+            self._meet(callback, _caller(), partial(_of_dynamo, callback))
         return from_stance(callback)
 
     def _meet_thunder(self, is_tracing: Callable[[], bool]) -> bool:

@@ -16,11 +16,13 @@ from rngparity import simulator
 from rngparity.backends import registry
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import is_jitted
+from rngparity.compat.patches import replaced
 from rngparity.core.draws import Draw
 from rngparity.core.errors import ParityError, UsageError
 from rngparity.core.wording import describe, unknown
 from rngparity.generators import checked_seed, guard
 from rngparity.judging.eager_failures import refusal_of
+from rngparity.pinning.common import keyed_blocks
 from rngparity.pinning.executors import as_executor, pinned
 from rngparity.properties import PROPERTIES
 from rngparity.report.accepted import read_accepted
@@ -96,6 +98,9 @@ def check(
     reports: dict[str, ExecutorReport] = {}
     with ExitStack() as stack:
         stack.enter_context(guard(None))
+        stack.enter_context(
+            replaced(keyed_blocks.local, "block", None)
+        )  # its variants need keys of their own
         progress_of = stack.enter_context(progress_bar(len(chosen) * len(names)))
         inputs = stack.enter_context(_widened(fn, inputs, widen))
         may_fail = any(PROPERTIES[name].if_eager_fails for name in names)

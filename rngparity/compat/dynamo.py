@@ -1,7 +1,8 @@
 """Dynamo's settings, for one thread's compiles or for the whole process."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,3 +24,29 @@ def around_compiles(settings: Callable[[], AbstractContextManager[Any]]) -> Abst
 def forced_eager() -> AbstractContextManager[Any]:
     """Compiled functions run eagerly. Torch has one stance for all threads."""
     return shared("stance", lambda: torch.compiler.set_stance("force_eager"))
+
+
+_thread = threading.local()  # has an ExitStack, `forcing`, while it wants compiled functions to run eagerly
+
+
+def is_forcing_eager() -> bool:
+    return hasattr(_thread, "forcing")
+
+
+def _force_eager(eager: bool) -> None:
+    if eager:
+        stack = ExitStack()
+        stack.enter_context(forced_eager())
+        _thread.forcing = stack
+    else:
+        vars(_thread).pop("forcing").close()
+
+
+@contextmanager
+def stance(eager: bool) -> Iterator[None]:
+    """If `eager`, compiled functions run eagerly in the block, whatever this thread's outer block says."""
+    with ExitStack() as stack:
+        if eager != is_forcing_eager():
+            _force_eager(eager)
+            stack.callback(_force_eager, not eager)
+        yield

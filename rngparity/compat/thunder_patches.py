@@ -1,4 +1,4 @@
-"""The patches under which a check runs Thunder. They do nothing unless Thunder has been imported."""
+"""The patches under which a check or a pin runs Thunder. They do nothing unless Thunder has been imported."""
 
 import sys
 import traceback
@@ -13,6 +13,12 @@ from rngparity.compat.patches import patched, setting, shared
 from rngparity.core.portable import uniform_like
 
 _RUN_FUNCTION = "_setup_frame_and_run_python_function"
+
+
+def compile_data() -> Any:
+    """That of the `thunder.jit` function that is being traced, or None."""
+    module = sys.modules.get("thunder.core.compile_data")
+    return None if module is None else module.get_compile_data()
 
 
 @contextmanager

@@ -9,7 +9,8 @@ If CUDA starts inside the block, that runs and leaves a snapshot to restore. If 
 block takes its entries back.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -111,6 +112,33 @@ class CudaBlock:
             kept = [(fence.take, _ORIGIN), *kept, (fence.restore, _ORIGIN)]
         queue[start:] = kept
         cuda._lazy_seed_tracker = self._earlier_seeding
+
+
+def cuda_states() -> list[torch.Tensor]:
+    """Each device's state. CUDA is started for them, unless all that waits for it is one seed for all."""
+    with cuda._initialization_lock:
+        seed = None if cuda.is_initialized() else _waiting_seed()
+    if seed is not None:
+        state = torch.tensor([seed % 2**64, 0], dtype=torch.uint64, device="cpu").view(torch.uint8)
+        return [state.clone() for _ in range(cuda.device_count())]
+    return cuda.get_rng_state_all() if cuda.device_count() else []
+
+
+def _waiting_seed() -> int | None:
+    tracker = cuda._lazy_seed_tracker
+    if tracker.manual_seed_all_cb is None or tracker.get_calls()[-1] is not tracker.manual_seed_all_cb:
+        return None
+    seed: int | None = inspect.getclosurevars(tracker.manual_seed_all_cb[0]).nonlocals.get("seed")
+    return seed
+
+
+def set_cuda_states(states: Sequence[torch.Tensor]) -> None:
+    """Set the first devices' generators, now or when CUDA starts."""
+    with cuda._initialization_lock:
+        if states and not cuda.is_initialized():  # torch would run earlier seeding after these calls
+            cuda._queued_calls.extend(filter(None, _detach_seeding().get_calls()))
+    for index, state in enumerate(states):
+        cuda.set_rng_state(state, index)
 
 
 def _detach_seeding() -> Any:

@@ -24,7 +24,7 @@ from rngparity.generators.kinds import (
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_GLOBALS = {"torch": torch.default_generator, "python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
+GLOBALS = {"torch": torch.default_generator, "python": PYTHON_GLOBAL, "numpy": NUMPY_GLOBAL}
 _GLOBAL_KINDS: list[tuple[object, GeneratorKind]] = [
     (torch.default_generator, kind_of(torch.default_generator)),
     (PYTHON_GLOBAL, kind_of(PYTHON_GLOBAL)),
@@ -51,9 +51,9 @@ def fingerprints(generators: Iterable[object] = ()) -> dict[str, bytes]:
 
     The names are "torch", "python", "numpy", "cuda:0"... once CUDA has started, and "private 0"...
     """
-    kinds = {name: (generator, kind_of(generator)) for name, generator in _GLOBALS.items()}
+    kinds = {name: (generator, kind_of(generator)) for name, generator in GLOBALS.items()}
     kinds |= {f"cuda:{i}": (g, kind_of(g)) for i, g in enumerate(default_generators())}
-    kinds |= {f"private {i}": pair for i, pair in enumerate(_checked_generators(generators))}
+    kinds |= {f"private {i}": pair for i, pair in enumerate(checked_generators(generators))}
     return {name: kind.encode(kind.get(generator)) for name, (generator, kind) in kinds.items()}
 
 
@@ -101,7 +101,7 @@ class Guard:
 
     def __init__(self, seed: SupportsIndex | None, generators: Iterable[object]) -> None:
         self._seed = None if seed is None else checked_seed(seed)
-        private = _checked_generators(generators)
+        private = checked_generators(generators)
         self._generators = private + _GLOBAL_KINDS
         self._seeding = [] if self._seed is None else _seeding_order(self._seed, private)
         self._blocks: list[_Block] = []
@@ -212,7 +212,7 @@ def _seeding_order(
     return order
 
 
-def _checked_generators(generators: Iterable[object]) -> list[tuple[object, GeneratorKind]]:
+def checked_generators(generators: Iterable[object]) -> list[tuple[object, GeneratorKind]]:
     if isinstance(generators, tuple) and not generators:  # the usual case, kept quick
         return []
     if isinstance(generators, set | frozenset):

@@ -1,31 +1,42 @@
-"""`pin`, `pin_backend` and `pin_transform`."""
+"""`pin`, `pin_info`, `pin_backend` and `pin_transform`."""
 
-import copy
 import inspect
-import sys
 import warnings
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import nn
 
 from rngparity.backends import requirements
 from rngparity.backends.executor import Executor
 from rngparity.backends.front_ends import is_jitted
-from rngparity.backends.parts import Pin, is_bypassed
 from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
+from rngparity.core.wording import count
+from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw
 from rngparity.pinning.common.refusals import checked_streams
-from rngparity.pinning.dynamo.backend import Backend, bare_backend, streams_being_traced
+from rngparity.pinning.dispatch import PinSet
+from rngparity.pinning.dynamo.backend import Backend, bare_backend
 from rngparity.pinning.executors import as_executor, pinned
+from rngparity.pinning.modules import pinned_module
 
 Pinnable = TypeVar("Pinnable", bound=Callable[..., Any])
 
 _SIMULATE = "to use the simulated device, start the script with `rngparity simulate`"
 
 
-def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str | None = None) -> Pinnable:
+class CompiledAlready(PinError, UsageError):
+    """The program, or a part of it, has a compiler that cannot be pinned afterwards."""
+
+
+def pin(
+    fn: Pinnable,
+    executor: str | Executor = "inductor",
+    streams: str | None = None,
+    *,
+    methods: Iterable[str] = (),
+) -> Pinnable:
     """`fn` compiled by `executor`, with random numbers that are the same under every executor.
 
     Args:
@@ -33,6 +44,7 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str | None
         executor: A name as `rngparity.executor` takes it, or an `Executor`.
         streams: "eager" for the very numbers of eager PyTorch, or "philox" for numbers that fuse. None
             means those of the executor's own pin, as in "inductor+pin_philox", or else "eager".
+        methods: More methods of a module to pin, beside `forward`, `forward_*` and Lightning's steps.
 
     Raises:
         PinError: From a call, if a draw cannot be pinned.
@@ -41,8 +53,10 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str | None
         raise UsageError(f"fn must be a function or an nn.Module, not {fn!r:.80}")
     if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn):
         raise UsageError("fn is a generator or coroutine function, whose draws come after the call")
-    if hasattr(fn, "get_compiler_config") or is_jitted(fn):
-        raise UsageError("fn is compiled already: pass the original, and name the compiler in executor=")
+    _refuse_if_compiled(fn)
+    names = (methods,) if isinstance(methods, str) else tuple(methods)
+    if names and not isinstance(fn, nn.Module):
+        raise UsageError("methods= is for an nn.Module: pin another object's methods one by one")
     chosen = as_executor(executor)
     streams = (chosen.pinned or "eager") if streams is None else streams
     pinned(chosen, streams)  # a name whose pin contradicts `streams` is refused, whatever stands in below
@@ -51,14 +65,57 @@ def pin(fn: Pinnable, executor: str | Executor = "inductor", streams: str | None
             raise ExecutorUnavailable(f"{chosen.name} has no GPU here: {_SIMULATE}")
         chosen, notice = chosen.without_gpu()
         warnings.warn(f"{notice}: {_SIMULATE}", stacklevel=2)
-    chosen = pinned(chosen, streams)
-    compiled = chosen.compile(fn)
-    if chosen.caveat:
-        compiled = _warning_once(compiled, chosen.caveat)
-    call = _dispatcher(Pin(fn, chosen, compiled), streams)
+    pins = PinSet(chosen, streams)
     if isinstance(fn, nn.Module):
-        return cast(Pinnable, _pinned_module(fn, call, executor, streams))
-    return cast(Pinnable, wraps(fn)(call))
+        again = partial(pin, executor=executor, streams=streams, methods=names)
+        return cast(Pinnable, pinned_module(fn, names, pins, again))
+    call = wraps(fn)(pins.pinned(fn))
+    vars(call)["_rngparity_pins"] = pins
+    return cast(Pinnable, call)
+
+
+def _refuse_if_compiled(fn: Callable[..., Any]) -> None:
+    remedy = "pass the original, and name the compiler in executor="
+    if hasattr(fn, "get_compiler_config") or is_jitted(fn):
+        raise CompiledAlready(f"fn is compiled already: {remedy}")
+    for name, module in fn.named_modules() if isinstance(fn, nn.Module) else ():
+        if is_jitted(module) or is_jitted(vars(module).get("forward")):
+            raise CompiledAlready(f"{name or 'forward'} is compiled by thunder.jit already: {remedy}")
+
+
+@dataclass(frozen=True)
+class PinInfo:
+    """What a pinned function or module has done so far.
+
+    Attributes:
+        graphs: The compiled graphs, or Thunder's traces, that it has run.
+        draws: The random calls that it has pinned. Under eager's streams, uncompiled ones need no pinning.
+    """
+
+    executor: str
+    streams: str
+    calls: int
+    graphs: tuple[GraphSummary, ...]
+    draws: tuple[PinnedDraw, ...]
+
+    def __str__(self) -> str:
+        ops = count(sum(graph.ops for graph in self.graphs), "op")
+        work = f"{ops} in {count(len(self.graphs), 'graph')}" if self.graphs else "nothing"
+        head = f"{self.executor}, {self.streams} streams: {count(self.calls, 'call')}, {work} compiled"
+        return "\n  ".join([head, *map(str, self.draws)])
+
+
+def pin_info(pinned: Callable[..., Any]) -> PinInfo:
+    """What a result of `pin` has compiled, and which draws it has pinned, in its calls so far."""
+    pins = getattr(getattr(pinned, "__self__", pinned), "_rngparity_pins", None)
+    if not isinstance(pins, PinSet):
+        raise UsageError(f"{pinned!r:.80} is not pinned: pin_info takes what rngparity.pin returned")
+    entries = list(pins.ledger.entries)
+    graphs = tuple(entry for entry in entries if isinstance(entry, GraphSummary))
+    draws = [
+        draw for entry in entries for draw in (entry.draws if isinstance(entry, GraphSummary) else [entry])
+    ]
+    return PinInfo(pins.executor.name, pins.streams, pins.ledger.calls, graphs, tuple(draws))
 
 
 def pin_backend(backend: str | Backend = "inductor", streams: str = "eager") -> Backend:
@@ -79,68 +136,3 @@ def pin_transform(streams: str = "eager") -> Any:
     from rngparity.pinning.thunder.transform import PinTransform
 
     return PinTransform(streams)
-
-
-def _warning_once(compiled: Any, caveat: Callable[[Any], str | None]) -> Callable[..., Any]:
-    is_first = True
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal is_first
-        result = compiled(*args, **kwargs)
-        if is_first and (warning := caveat(compiled.own)):
-            warnings.warn(warning, stacklevel=5)
-        is_first = False
-        return result
-
-    return call
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_inlined(streams: str) -> bool:
-    """Whether the compiler that is tracing this call pins it the same way, and so may look inside."""
-    thunder = sys.modules.get("thunder.core.compile_data")
-    data = thunder.get_compile_data() if thunder and not torch.compiler.is_dynamo_compiling() else None
-    if data is None:
-        return streams_being_traced() == streams
-    for transform in data.transforms:
-        if getattr(transform, "streams", None) == streams:
-            return True
-    raise PinError(f"thunder.jit would unpin this function: give it rngparity.pin_transform({streams!r})")
-
-
-def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
-    fn = made.original  # `backends.parts` finds it in the closure by this name
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return (fn if is_bypassed(made, call) else made.compiled)(*args, **kwargs)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and _is_inlined(streams):
-            return fn(*args, **kwargs)
-        return run(*args, **kwargs)
-
-    return call
-
-
-def _pinned_module(
-    module: nn.Module, call: Callable[..., Any], executor: str | Executor, streams: str
-) -> nn.Module:
-    """An instance of a subclass, with the very `__dict__` of the original."""
-
-    class Pinned(type(module)):  # type: ignore[misc]
-        def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-            return call(*args, **kwargs)
-
-        __call__ = forward  # the original runs the hooks
-
-        def __reduce_ex__(self, _: Any) -> Any:
-            return pin, (module, executor, streams)
-
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            return pin(copy.deepcopy(module, memo), executor, streams)
-
-    Pinned.__name__ = Pinned.__qualname__ = type(module).__name__
-    twin: nn.Module = object.__new__(Pinned)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return twin

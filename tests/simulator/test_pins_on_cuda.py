@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from recomputers import non_reentrant, reentrant, reseeding, restoring, restoring_cuda_alone
 from torch import nn
 from torch.nn import functional as F
 
@@ -121,3 +122,46 @@ def test_neither_a_pin_nor_a_guard_restarts_cudnns_dropout():
     assert restarts_cudnns_dropout(lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state()))
     assert not restarts_cudnns_dropout(lambda: fast(x))
     assert not restarts_cudnns_dropout(guarded)
+
+
+def _tracked(x):
+    outer = torch.cuda.get_rng_state()
+    torch.cuda.manual_seed(2718)
+    y = F.dropout(x)
+    torch.cuda.set_rng_state(outer)
+    return y
+
+
+def _replayed(x):
+    state, first = torch.cuda.get_rng_state(), F.dropout(x)
+    torch.cuda.set_rng_state(state)
+    return first + F.dropout(x)
+
+
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", ["tracked", "replayed", "recomputed"])
+def test_philox_refuses_a_program_that_sets_cudas_generator_alone(name, executor):
+    def step(fn):
+        x = torch.ones(16, device="cuda", requires_grad=True)
+        y = fn(x)
+        return y, torch.autograd.backward(y.sum()) or x.grad
+
+    fn = {
+        "tracked": _tracked,
+        "replayed": _replayed,
+        "recomputed": lambda x: restoring_cuda_alone(F.dropout, x),
+    }[name]
+    torch.testing.assert_close(seeded(step, pin(fn, executor)), seeded(step, fn))
+    with pytest.raises(PinError, match="sets the generator of cuda:0 by itself"):
+        seeded(step, pin(fn, executor, "philox"))
+
+
+@pytest.mark.parametrize("way", [restoring, reseeding, non_reentrant, reentrant])
+def test_philox_follows_a_program_that_sets_all_generators(way):
+    def step(device):
+        x = torch.ones(16, device=device, requires_grad=True)
+        y = pin(lambda x: F.dropout(way(lambda x: F.dropout(x.sin()), F.dropout(x))), "eager", "philox")(x)
+        y.sum().backward()
+        return y, x.grad, torch.cuda.default_generators[0].get_offset()
+
+    torch.testing.assert_close(seeded(step, "cuda"), seeded(step, "cpu"), check_device=False)

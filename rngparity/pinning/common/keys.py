@@ -1,46 +1,54 @@
 """The key of a call under "philox", and the count of its draws.
 
-While the call runs, the CPU generator is seeded with a bookmark of the count. So whatever the program does
-to the generator is seen: `fork_rng` rewinds the count, and `manual_seed` starts it afresh with a new key.
+While the call runs, the CPU generator holds a bookmark of the count. So whatever the program does to the
+generator is seen: `fork_rng` rewinds the count, and `manual_seed` starts it afresh with a new key.
 Afterwards the generator is where taking the key left it.
 """
 
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rngparity.backends.stream_models import PIN_KEY_LIMIT
+from rngparity.compat.patches import replaced
+from rngparity.core.errors import PinError
+from rngparity.pinning.common import bookmarks
+from rngparity.pinning.common.bookmarks import CudaMarks, CudaNudges
+from rngparity.pinning.common.keyed_blocks import block_for
 from rngparity.pinning.common.refusals import refuse_under_capture
 from rngparity.tracing.kernels import default_generator
 
-_BOOKMARK_BITS = 40
-_BOOKMARK_TAG = 0xB00C3A  # the top 24 bits of a seed that is a bookmark
+_CUDA_ALONE = (
+    "the program sets the generator of cuda:{} by itself, as a tensor-parallel RNG tracker does, but philox "
+    "streams follow the CPU's generator alone: set that one too, or pin with streams='eager'"
+)
 
 
 class Position(NamedTuple):
     """A place in the Philox stream.
 
     Attributes:
-        resting: The generator's state just after it gave the key.
-        seed: The generator's seed at that time.
+        resting: The generator's state for a call that ends here. None leaves it the bookmark.
+        seed: The seed of the generator that gave the key, if one did.
     """
 
     key: int
     draw: int
-    resting: Tensor
-    seed: int
+    resting: Tensor | None = None
+    seed: int | None = None
+    cuda: CudaMarks = {}  # noqa: RUF012
 
 
 class _Shared:
     """Calls in several threads share one generator."""
 
     lock = threading.RLock()
-    calls = 0
+    threads: ClassVar[list[int]] = []  # one entry for each open call
     resting: Tensor | None = None
 
 
@@ -51,74 +59,150 @@ class _CountLocal(threading.local):
 _local = _CountLocal()
 
 
-def _is_bookmarked() -> bool:
-    return torch.default_generator.initial_seed() >> _BOOKMARK_BITS == _BOOKMARK_TAG
+def _is_alone() -> bool:
+    return set(_Shared.threads) <= {threading.get_ident()}
 
 
 def _rest() -> None:
-    if _Shared.resting is not None and _is_bookmarked():
+    if _Shared.resting is not None and bookmarks.read() is not None:
         torch.default_generator.set_state(_Shared.resting)
 
 
 def _new_key() -> Position:
-    refuse_under_capture()
+    """A bookmark that an earlier call left with the program goes on. Any other state gives a key."""
+    if _is_alone() and (saved := bookmarks.read()) not in (None, bookmarks.NOWHERE):
+        _Shared.resting = None
+        return Position(*saved)  # type: ignore[misc]
     _rest()
     key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
-    resting = torch.default_generator.get_state()
-    _Shared.resting = resting if _Shared.calls else None
-    return Position(key, 0, resting, torch.default_generator.initial_seed())
+    _Shared.resting = torch.default_generator.get_state()
+    return Position(key, 0, _Shared.resting, torch.default_generator.initial_seed())
+
+
+def _next_key() -> int:
+    """The key that the generator would give."""
+    return int(
+        torch.randint(PIN_KEY_LIMIT, (), generator=torch.default_generator.clone_state(), device="cpu")
+    )
 
 
 class Count:
-    """Where one outermost call, or one recomputation of a part of it, stands."""
+    """Where one outermost call, or one recomputation of a part of it, stands.
 
-    def __init__(self, position: Position) -> None:
-        self._positions: dict[int, Position] = {}
-        self._move_to(position)
+    Attributes:
+        is_step: It is that of a method such as `training_step`. It takes a key only once it draws, and the
+            pinned calls inside it take their own.
+        is_following: It is that of code in backward, which draws from the Philox stream only after it has put
+            the generator where the call had it.
+    """
 
-    def _move_to(self, position: Position) -> None:
-        self._position = position
-        seed = _BOOKMARK_TAG << _BOOKMARK_BITS | (position.key + position.draw) % 2**_BOOKMARK_BITS
-        self._positions[seed] = position
-        torch.default_generator.manual_seed(seed)
+    def __init__(self, *, is_step: bool = False, forward: "Count | None" = None) -> None:
+        self.is_step, self.is_following = is_step, forward is not None
+        self._positions: dict[int, Position] = {} if forward is None else forward._positions
+        self._position: Position | None = None
+
+    def move_to(self, position: Position, marks: CudaMarks | None = None) -> Position:
+        self._position = position._replace(cuda=CudaNudges.nudge() if marks is None else marks)
+        self._positions[bookmarks.write(position.key, position.draw)] = self._position
+        return self._position
+
+    def _marked(self) -> Position | None:
+        """The position, unless the program has given the generator a state that is new to this call."""
+        marked = self._positions.get(torch.default_generator.initial_seed())
+        if marked is not None:
+            if self._position is None or marked.key != self._position.key:
+                _Shared.resting = marked.resting
+            self._position = marked
+            return marked
+        other = bookmarks.read()
+        is_another_threads = other == bookmarks.NOWHERE or (other is not None and not _is_alone())
+        return self._position if is_another_threads else None
 
     def position(self) -> Position:
         with _Shared.lock:
-            marked = self._positions.get(torch.default_generator.initial_seed())
-            if marked is not None:
-                if marked.key != self._position.key:
-                    _Shared.resting = marked.resting
-                self._position = marked
-            elif not _is_bookmarked():
-                self._move_to(_new_key())
-            return self._position
+            return self._marked() or self.move_to(_new_key())
 
-    def take(self, draws: int) -> Position:
+    def place(self) -> Position | Tensor:
+        """For `recounting`. Of a step that has not drawn yet, it is the generator's state."""
         with _Shared.lock:
-            position = self.position()
-            self._move_to(position._replace(draw=position.draw + draws))
+            if self.is_step and self._marked() is None:
+                return torch.default_generator.get_state()
+            return self.position()
+
+    def applies(self) -> bool:
+        """Whether a draw made now belongs to the Philox stream."""
+        if not self.is_following:
+            return True
+        with _Shared.lock:
+            if self._marked() is not None or (_is_alone() and bookmarks.read() is not None):
+                return True
+            key = _next_key()
+            return any(position.key == key for position in self._positions.values())
+
+    def refuse_if_cuda_was_restored(self, device: torch.device) -> None:
+        """For a draw to which the count does not apply."""
+        for index in _cuda_indices([device]):
+            now = bookmarks.cuda_state(index)
+            if any(position.cuda.get(index) == now for position in self._positions.values()):
+                raise PinError(_CUDA_ALONE.format(index))
+
+    def take(self, draws: int, devices: Iterable[torch.device]) -> Position:
+        if not draws and (self.is_step or self.is_following):
+            return Position(0, 0)
+        with _Shared.lock:
+            position, drawn_on = self.position(), _cuda_indices(devices)
+            were_set = bookmarks.were_set(position.cuda)
+            for index in set(were_set) & set(drawn_on):
+                raise PinError(_CUDA_ALONE.format(index))
+            marks = position.cuda if were_set else CudaNudges.nudge(drawn_on)
+            self.move_to(position._replace(draw=position.draw + draws), marks)
             return position
 
-    def finish(self) -> None:
-        if _is_bookmarked():
-            self.position()
+    def enter(self) -> None:
+        refuse_under_capture()
+        _Shared.threads.append(threading.get_ident())
+
+    def leave(self) -> None:
+        marked = self._marked()
+        _Shared.threads.remove(threading.get_ident())
+        if not _Shared.threads:
+            if marked is not None or bookmarks.read() == bookmarks.NOWHERE:
+                _rest()
+            _Shared.resting = None
+            CudaNudges.undo()
+        elif marked is not None and not self.is_following and threading.get_ident() not in _Shared.threads:
+            bookmarks.write(*bookmarks.NOWHERE)
+
+
+def _cuda_indices(devices: Iterable[torch.device]) -> list[int]:
+    return [default_generator(device).device.index for device in devices if device.type == "cuda"]
 
 
 def current_count() -> Count | None:
     return _local.count
 
 
-def take(draws: int, devices: Iterable[torch.device] = ()) -> tuple[int, int]:
+def count_to_join() -> Count | None:
+    """The count with which a pinned call that starts now goes on, if it does not begin its own."""
+    count = _local.count
+    return count if count is not None and not count.is_step and count.applies() else None
+
+
+def take(draws: int, devices: Iterable[torch.device] = (), count: Count | None = None) -> tuple[int, int]:
     """The key, and the first of so many offsets. Outside a pinned call this is a call of its own."""
-    with _Shared.lock:
-        position = _new_key() if _local.count is None else _local.count.take(draws)
-    for device in devices:
-        _warn_if_seeded_apart(position.seed, device)
+    devices, count = list(devices), count or _local.count
+    if count is not None and count.applies():
+        position = count.take(draws, devices)
+    else:
+        with counting(None) as count:
+            position = count.take(draws, devices)
+    for device in devices if position.seed is not None else ():
+        _warn_if_seeded_apart(position.seed, device)  # type: ignore[arg-type]
     return position.key, position.draw
 
 
-def state_for(draws: int, devices: Iterable[torch.device] = ()) -> Tensor:
-    return torch.tensor(take(draws, devices), dtype=torch.int64, device="cpu")
+def state_for(draws: int, devices: Iterable[torch.device] = (), count: Count | None = None) -> Tensor:
+    return torch.tensor(take(draws, devices, count), dtype=torch.int64, device="cpu")
 
 
 def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
@@ -134,28 +218,79 @@ def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
 
 
 @contextmanager
-def counting(start: Position | None = None) -> Iterator[Count]:
-    """A new call, or a recomputation from `start`, which leaves the generator as it was."""
+def _open(count: Count) -> Iterator[None]:
     with _Shared.lock:
-        outer, resting = _local.count, _Shared.resting
-        before = None if start is None else torch.default_generator.get_state()
-        _Shared.calls += 1
-        try:
-            _local.count = count = Count(start or _new_key())
-        except BaseException:
-            _Shared.calls -= 1
-            raise
+        count.enter()
     try:
-        yield count
+        with replaced(_local, "count", count):
+            yield
     finally:
         with _Shared.lock:
-            _local.count = outer
-            count.finish()
-            if before is not None:
-                torch.default_generator.set_state(before)
-                _Shared.resting = resting if resting is not None else _Shared.resting
-            elif _Shared.calls == 1:
-                _rest()
-            _Shared.calls -= 1
-            if not _Shared.calls:
-                _Shared.resting = None
+            count.leave()
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """A block in which the open count, if any, has let go of the generator."""
+    if (outer := _local.count) is None:
+        yield
+        return
+    with _Shared.lock:
+        outer.leave()
+    try:
+        with replaced(_local, "count", None):
+            yield
+    finally:
+        with _Shared.lock:
+            outer.enter()
+
+
+@contextmanager
+def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
+    """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
+    block, next_node = block_for(owner), torch.autograd._get_sequence_nr()
+    count = Count(is_step=is_step and block is None)
+    with set_aside(), _open(count):
+        if block is None:
+            if not is_step:
+                count.position()
+            yield count
+            return
+        with _Shared.lock:
+            _rest()
+            _Shared.resting = torch.default_generator.get_state()
+            count.move_to(Position(block.key, block.draw, _Shared.resting))
+        try:
+            yield count
+        finally:
+            block.advance(owner, next_node, *count.position()[:2])
+
+
+@contextmanager
+def recounting(start: Position | Tensor, *, is_step: bool = False) -> Iterator[Count]:
+    """A count from a given place, as for a recomputation. It leaves the generator as it was."""
+    count = Count(is_step=is_step)
+    with _Shared.lock:
+        before, resting = torch.default_generator.get_state(), _Shared.resting
+    try:
+        with _open(count):
+            with _Shared.lock:
+                if isinstance(start, Position):
+                    count.move_to(start)
+                    if _is_alone():
+                        _Shared.resting = start.resting
+                else:
+                    torch.default_generator.set_state(start)
+            yield count
+    finally:
+        with _Shared.lock:
+            torch.default_generator.set_state(before)
+            _Shared.resting = resting if resting is not None else _Shared.resting
+
+
+@contextmanager
+def following(forward: Count) -> Iterator[Count]:
+    """A count for code that a call has left for backward to run."""
+    count = Count(is_step=forward.is_step, forward=forward)
+    with _open(count):
+        yield count

@@ -169,6 +169,34 @@ def _multinomial(a: Arguments, source: PhiloxSource) -> Any:
     return source.checked(chosen, valid, "invalid multinomial distribution: negative, not finite or all zero")
 
 
+_GAMMA_ROUNDS = 10
+"""A round accepts at least 95% of its candidates, so all fail once in 10**13 elements."""
+
+
+def _log_gamma(alpha: Any, source: PhiloxSource) -> Any:
+    """Marsaglia and Tsang's method, in logarithms, since a small shape's values underflow."""
+    alpha = alpha.to(torch.float64)
+    unit = _open_unit(replace(source, shape=(*source.shape, 3 * _GAMMA_ROUNDS + 2)), torch.float64)
+    radius, angle, test = (unit[..., first : 3 * _GAMMA_ROUNDS : 3] for first in range(3))
+    d = (alpha + (alpha < 1) - 1 / 3).unsqueeze(-1)
+    z = (radius.log() * -2).sqrt() * (angle * (2 * math.pi)).cos()
+    root = 1 + z / (9 * d).sqrt()
+    log_cube = 3 * root.masked_fill(root <= 0, 1).log()
+    accepted = (root > 0) & (test.log() < z * z / 2 + d * (1 - log_cube.exp() + log_cube))
+    first = log_cube.masked_fill(~accepted | (accepted.cumsum(-1) > 1), 0).sum(-1)
+    boost = (unit[..., 3 * _GAMMA_ROUNDS].log() / alpha).masked_fill(alpha >= 1, 0)
+    return d.squeeze(-1).log() + first + boost
+
+
+def _gamma(a: Arguments, source: PhiloxSource) -> Any:
+    return _log_gamma(a["self"], source).exp().clamp(min=torch.finfo(source.dtype).tiny)
+
+
+def _dirichlet(a: Arguments, source: PhiloxSource) -> Any:
+    info = torch.finfo(source.dtype)
+    return _log_gamma(a["self"], source).softmax(-1).clamp(info.tiny, 1 - info.eps / 2)
+
+
 def _slopes(a: Arguments, source: PhiloxSource) -> Any:
     return _between(a["lower"], a["upper"], source).masked_fill(a["self"] > 0, 1)
 
@@ -186,6 +214,8 @@ RECIPES: dict[str, Callable[[Arguments, PhiloxSource], Any]] = {
     "randperm": _permutation,
     "multinomial": _multinomial,
     "rrelu_with_noise": _slopes,
+    "_standard_gamma": _gamma,
+    "_sample_dirichlet": _dirichlet,
 }
 
 

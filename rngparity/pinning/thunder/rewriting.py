@@ -4,7 +4,9 @@ Dropout, attention and Philox draws are spelled out, so that they fuse. Any othe
 as torch's own, and its backward pass runs it again from the same state.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +23,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
+from rngparity.compat.patches import replaced
+from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import recipes
 from rngparity.pinning.common.eager_stream import Layout, empty_in
 from rngparity.pinning.common.sites import (
@@ -36,10 +40,18 @@ from rngparity.pinning.thunder.ops import ThunderSource, operator, proxy_like
 from rngparity.pinning.thunder.strides import fakes, to_torch
 from rngparity.tracing.catalogue import KERNELS, Given, canonical
 from rngparity.tracing.decompositions import attention
-from rngparity.tracing.kernels import DrawCollector, KernelCall, tensors_in
+from rngparity.tracing.kernels import DrawCollector, KernelCall, default_generator, tensors_in
 from rngparity.tracing.thunder_traces import Symbol
 
-_FUSED = frozenset(recipes.RECIPES) - {"multinomial", "randperm", "native_dropout", "rrelu_with_noise"}
+_WHOLE = {
+    "multinomial",
+    "randperm",
+    "native_dropout",
+    "rrelu_with_noise",
+    "_standard_gamma",
+    "_sample_dirichlet",
+}
+_FUSED = frozenset(recipes.RECIPES) - _WHOLE
 _TEMPLATES = ("rand", "rand_like", "randn_like", "randint_like", "exponential")
 """Calls that take only the shape of their first argument, if it is a tensor."""
 _attention = partial(attention, ones=thunder.torch.ones, torch_dtype=lambda proxy: to_torch(proxy.dtype))
@@ -50,9 +62,38 @@ def _layouts(site: PinnedSite, choice: int | None) -> Layouts:
     return site.layouts if choice is None else site.layouts[choice]  # type: ignore[return-value]
 
 
+class _DrawnLocal(threading.local):
+    states: dict[torch.device, Tensor] | None = None
+
+
+_drawn = _DrawnLocal()
+
+
+@contextmanager
+def drawn_states_kept() -> Iterator[None]:
+    """A trace sets the generators at its end. If it raises, this leaves them after the last draw that ran."""
+    states: dict[torch.device, Tensor] = {}
+    try:
+        with replaced(_drawn, "states", states):
+            yield
+    except Exception:
+        for device, state in states.items():
+            quiet_alias(default_generator(device)).set_state(state)
+        raise
+
+
+def _run_site(
+    site: PinnedSite, state: Tensor, args: Any, kwargs: Any, layouts: Layouts
+) -> tuple[Any, Tensor]:
+    result, after = site.run(state, args, kwargs, layouts)
+    if _drawn.states is not None and site.streams == "eager":
+        _drawn.states[site.device] = after
+    return result, after
+
+
 def _run_whole(name: str, state: Tensor, choice: int | None, args: Any, kwargs: Any) -> Any:
     site = NAMED[name]
-    result, after = site.run(state, args, kwargs, _layouts(site, choice))
+    result, after = _run_site(site, state, args, kwargs, _layouts(site, choice))
     return *tensors_in(result), after.clone() if after is state else after
 
 
@@ -183,7 +224,7 @@ def _run_template(name: str, state: Tensor, choice: int | None, form: Any, args:
     site, (shape, dtype, device) = NAMED[name], form
     layout = _layouts(site, choice)[0] or Layout(range(len(shape)))
     like = empty_in(layout, shape, dtype, torch.device(device))
-    return site.run(state, (like, *args), kwargs, ())
+    return _run_site(site, state, (like, *args), kwargs, ())
 
 
 def _template_meta(name: str, state: Any, choice: Any, form: Any, args: Any, kwargs: Any) -> Any:

@@ -23,6 +23,8 @@ from rngparity.compat.patches import patch_for_good
 from rngparity.core.draws import Line
 from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
+from rngparity.pinning.common.keyed_blocks import refuse_eager_streams
+from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw, note
 from rngparity.pinning.common.refusals import refusal, refuse_under_capture, without_draws
 from rngparity.pinning.common.sites import NAMED, PinnedSite, register
 from rngparity.pinning.thunder.ops import operator, proxy_like
@@ -34,11 +36,20 @@ from rngparity.tracing.kernels import default_generator, tensors_in
 from rngparity.tracing.thunder_traces import Symbol, flattened, line_of, uses_generator, with_more_inputs
 
 _ONCE = "thunder.jit would {} once, while it traces, and not in each call; thunderfx can run it"
+_SEEDING = torch.manual_seed, torch.seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all
+_HANDLING_STATES = (
+    torch.get_rng_state,
+    torch.set_rng_state,
+    torch.cuda.get_rng_state,
+    torch.cuda.set_rng_state,
+)
 
 
 def _objection(function: Any) -> str | None:
-    if function is torch.manual_seed or function is torch.cuda.manual_seed:
+    if any(function is each for each in _SEEDING):
         return _ONCE.format("seed")
+    if any(function is each for each in _HANDLING_STATES):
+        return _ONCE.format("save or restore the generator")
     pythons = function is random.Random.random or function is random.Random.getrandbits
     owner, _, name = str(getattr(function, "__qualname__", "")).partition(".")
     numpys = owner in ("RandomState", "Generator") and str(function.__module__).startswith("numpy.random")
@@ -85,6 +96,7 @@ def _watch_opaque_calls(trace: Any) -> None:
 
 def _generator_state(device: str) -> Tensor:
     refuse_under_capture()
+    refuse_eager_streams()
     return default_generator(torch.device(device)).get_state()
 
 
@@ -137,6 +149,7 @@ class PinTransform(Transform):  # type: ignore[misc]
         for position, symbol in enumerate(symbols):
             if uses_generator(symbol) and (site := self._site(symbol, draws)).draws:
                 sites[position], draws = site, site.draws.stop
+        note(GraphSummary(len(symbols), tuple(PinnedDraw(s.op, s.line, True) for s in sites.values())))
         if not sites and self.streams == "eager":
             return prologue, trace, epilogue
 

@@ -1,0 +1,160 @@
+"""One call under "philox", and the code that it leaves for backward to run.
+
+`torch.utils.checkpoint` recomputes from the place that its function had. Other libraries recompute in an
+`autograd.Function` or a hook, after they have restored or reseeded the generator: that is followed.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.utils import checkpoint
+
+from rngparity.compat.dynamo import is_forcing_eager, stance
+from rngparity.compat.patches import replaced, shared
+from rngparity.pinning.common import keyed_blocks, keys
+from rngparity.pinning.common.keyed_blocks import KeyedBlock
+from rngparity.pinning.common.loose_draws import active_count, loose_draws, paused
+
+_NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
+if not hasattr(checkpoint, _NON_REENTRANT):
+    _NON_REENTRANT = "_checkpoint_without_reentrant_generator"
+
+Function = Callable[..., Any]
+Block = Callable[[], AbstractContextManager[Any]]
+
+
+@contextmanager
+def philox_call(owner: Hashable = None, *, eager: bool, is_step: bool = False) -> Iterator[None]:
+    """One call of a pinned function. Inside another, it goes on with that one's count."""
+    with paused():
+        outer = keys.count_to_join()
+        with drawing_from(
+            nullcontext(outer) if outer else keys.counting(owner, is_step=is_step), eager=eager
+        ):
+            yield
+
+
+@contextmanager
+def drawing_from(counting: AbstractContextManager[keys.Count], *, eager: bool) -> Iterator[None]:
+    with paused(), counting as count, watching_for_recomputations(), loose_draws(count, eager=eager):
+        yield
+
+
+@contextmanager
+def inside(block: KeyedBlock) -> Iterator[None]:
+    try:
+        with replaced(keyed_blocks.local, "block", block), watching_for_recomputations():
+            yield
+    finally:
+        block.end_node = torch.autograd._get_sequence_nr()
+
+
+def _uncompiled(function: Any) -> Any:
+    """Dynamo leaves its frame alone, but not those that it calls."""
+    skip_code(function.__code__)
+    return function
+
+
+def _run_in(block: Block, function: Function, *, skips_first: bool = False) -> Function:
+    was_eager = is_forcing_eager()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run_in_block(*args: Any, **kwargs: Any) -> Any:
+        with stance(was_eager), block():
+            return function(*args, **kwargs)
+
+    @_uncompiled
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal skips_first
+        is_skipped, skips_first = skips_first, False
+        return (function if is_skipped else run_in_block)(*args, **kwargs)
+
+    return run  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _recomputable(function: Function, *, runs_forward: bool) -> Function:
+    """The function, made to draw from the same place when backward recomputes it."""
+    count, block = active_count(), keyed_blocks.local.block
+    with paused():
+        if count is not None and count.applies():
+            recounting = partial(keys.recounting, count.place(), is_step=count.is_step)
+            return _run_in(lambda: drawing_from(recounting(), eager=True), function, skips_first=runs_forward)
+    if block is not None and keys.current_count() is None:
+        key, draw = block.key, block.draw
+        return _run_in(lambda: inside(KeyedBlock(key, draw)), function, skips_first=runs_forward)
+    return function
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _followed(function: Function) -> Function:
+    """The function, made to draw from the Philox stream once it puts the generator where the call had it."""
+    if (count := active_count()) is None:
+        return function
+
+    def block() -> AbstractContextManager[Any]:
+        is_inside = keys.current_count() is not None and active_count() is not None
+        return nullcontext() if is_inside else drawing_from(keys.following(count), eager=True)
+
+    return wraps(function, updated=())(_run_in(block, function))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _follow_backward(outputs: Any) -> None:
+    """Autograd looks up `apply` on the node, so an attribute of the node's own takes its place."""
+    tensors = [
+        each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if isinstance(each, Tensor)
+    ]
+    node = next((each.grad_fn for each in tensors if isinstance(each.grad_fn, BackwardCFunction)), None)
+    for name in ("apply", "apply_boxed") if node is not None else ():
+        if name not in vars(node) and hasattr(node, name):
+            setattr(node, name, _followed(partial(_call_weak, weakref.WeakMethod(getattr(node, name)))))
+
+
+def _call_weak(method: Callable[[], Any], *args: Any) -> Any:
+    return method()(*args)
+
+
+def watching_for_recomputations() -> AbstractContextManager[None]:
+    """The patches serve all threads, and change nothing for one that is in no call or keyed block."""
+    return shared("recomputations", _patching)
+
+
+@contextmanager
+def _patching() -> Iterator[None]:
+    non_reentrant, register_hook = getattr(checkpoint, _NON_REENTRANT), Tensor.register_hook
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+    def checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return non_reentrant(_recomputable(function, runs_forward=False), *args, **kwargs)
+
+    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if issubclass(kind, checkpoint.CheckpointFunction):
+            args = _recomputable(args[0], runs_forward=True), *args[1:]
+        outputs = super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+        if active_count():
+            _follow_backward(outputs)
+        return outputs
+
+    def pushed(pack: Function, unpack: Function) -> None:
+        push_hooks(pack, _followed(unpack))
+
+    def registered(tensor: Tensor, hook: Function) -> Any:
+        return register_hook(tensor, _followed(hook))
+
+    with ExitStack() as stack:
+        for owner, name, replacement in (
+            (checkpoint, _NON_REENTRANT, _uncompiled(checkpointed)),
+            (_SingleLevelFunction, "apply", classmethod(_uncompiled(apply))),
+            (torch._C._autograd, "_push_saved_tensors_default_hooks", _uncompiled(pushed)),
+            (Tensor, "register_hook", _uncompiled(registered)),
+        ):
+            stack.enter_context(replaced(owner, name, replacement))
+        yield

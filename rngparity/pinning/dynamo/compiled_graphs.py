@@ -1,0 +1,132 @@
+"""Calling a pinned graph once it is compiled."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, fx
+from torch.utils._pytree import tree_map_only
+
+from rngparity.compat.patches import replaced
+from rngparity.core.errors import RngParityError
+from rngparity.generators.cuda import quiet_alias
+from rngparity.pinning.common import keys
+from rngparity.pinning.common.keyed_blocks import may_be_recomputed, refuse_eager_streams
+from rngparity.pinning.common.ledger import note
+from rngparity.pinning.common.loose_draws import paused
+from rngparity.pinning.common.refusals import refusal, refuse_under_capture, without_draws
+from rngparity.pinning.dynamo.graphs import PinnedGraph
+from rngparity.tracing.catalogue import name_of
+from rngparity.tracing.fx_graphs import line_of
+from rngparity.tracing.kernels import state_bytes
+
+_COMPILED_AND_CHECKPOINTED = (
+    "it lies in a part that is compiled already, which backward would recompute unpinned. "
+    "Leave that part uncompiled, or pin it in the place of torch.compile"
+)
+
+
+class _GraphLocal(threading.local):
+    is_running = False
+
+
+_local = _GraphLocal()
+
+
+def is_in_pinned_graph() -> bool:
+    return _local.is_running
+
+
+def _copies(args: tuple[Any, ...]) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), args)
+
+
+@dataclass(eq=False)
+class CompiledGraph:
+    """Gives a compiled graph its states, and under "eager" puts the last ones back in their generators.
+
+    Attributes:
+        original: The graph before it was pinned.
+        unchecked: The generators that the first run must leave alone.
+        is_borrowed: It is that of a part which the user has compiled, and is pinned for this call only.
+    """
+
+    original: fx.GraphModule
+    pinned: PinnedGraph
+    compiled: Any
+    state_devices: list[torch.device]
+    generators: list[torch.Generator]
+    unchecked: list[torch.Generator]
+    is_borrowed: bool
+
+    def named_children(self) -> Any:
+        return self.compiled.named_children()
+
+    def __call__(self, *args: Any) -> Any:
+        note(self.pinned.summary)
+        for draw in self.pinned.summary.draws if self.is_borrowed and may_be_recomputed() else ():
+            raise refusal(draw.op, draw.line, _COMPILED_AND_CHECKPOINTED)
+        if self.pinned.streams == "philox":
+            with paused():
+                state = keys.state_for(self.pinned.draws, self.pinned.devices)
+                states = [state.to(device, non_blocking=True) for device in self.state_devices]
+                return self._run(args, states)
+        refuse_under_capture()
+        refuse_eager_streams()
+        try:
+            results = self._run(args, [generator.get_state() for generator in self.generators])
+        except Exception as error:
+            if self.generators and not isinstance(error, RngParityError | torch.OutOfMemoryError):
+                self._draw_up_to_the_failure(args)
+            raise
+        own = len(results) - len(self.generators)
+        for generator, state in zip(self.generators, results[own:], strict=True):
+            quiet_alias(generator).set_state(state)
+        return results[:own]
+
+    def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
+        # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.
+        before = list(map(state_bytes, self.unchecked))
+        with replaced(_local, "is_running", True):
+            results = self.compiled(*args, *states)
+        if list(map(state_bytes, self.unchecked)) != before:
+            self._find_missed_draw(args, states)
+        self.unchecked = []
+        return results
+
+    def _find_missed_draw(self, args: tuple[Any, ...], states: list[Tensor]) -> None:
+        generators = self.unchecked
+
+        class Search(fx.Interpreter):
+            def run_node(self, node: fx.Node) -> Any:
+                run = partial(super().run_node, node)
+                return without_draws(run, generators, name_of(node.target), partial(line_of, node))
+
+        search = Search(self.pinned.module)
+        search.extra_traceback = False
+        search.run(*_copies(args), *states)
+
+    def _draw_up_to_the_failure(self, args: tuple[Any, ...]) -> None:
+        """Only eager knows which draws precede the op that raised, so the graph is run again, on copies."""
+        # A checkpoint ends each recomputation with an exception, and a collective must not run on one rank.
+        if torch._C._current_graph_task_id() != -1 or _has_other_ranks():
+            return
+        autocasts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
+
+        def run() -> None:
+            for device, is_enabled, dtype in autocasts:
+                torch.set_autocast_enabled(device, is_enabled)
+                torch.set_autocast_dtype(device, dtype)
+            with suppress(Exception):
+                self.original(*_copies(args))
+
+        with ThreadPoolExecutor(1) as thread:  # whatever mode the graph enters and never leaves ends with it
+            thread.submit(run)
+
+
+def _has_other_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

@@ -1,0 +1,178 @@
+"""Programs that save, restore or reseed the generator themselves."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from pinning_tools import assert_alike, first_key, needing, outcome, seeded, standard, uniforms
+from recomputers import non_reentrant, reseeding, restoring, unpacking
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import rngparity
+from rngparity import PinError, pin
+
+both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
+executors = pytest.mark.parametrize("executor", needing("eager", "aot_eager", slow=("inductor",)))
+
+
+def inputs():
+    return (torch.linspace(0.1, 0.6, 32).view(4, 8),)
+
+
+def block(x):
+    return F.dropout(F.dropout(x.sin(), 0.25), 0.25).tanh()
+
+
+def twice(way, inner, x):
+    return F.dropout(way(inner, way(inner, x * 2) + 0.5), 0.25)
+
+
+@both_streams
+@executors
+@pytest.mark.parametrize("is_inner_pinned", [False, True])
+def test_a_librarys_checkpoint_changes_nothing(is_inner_pinned, executor, streams):
+    inner = pin(block, executor, streams) if is_inner_pinned else block
+    plain = standard(partial(twice, lambda fn, x: fn(x), block), streams)
+    actual = outcome(pin(partial(twice, restoring, inner), executor, streams), inputs(), grad=True)
+    assert_alike(actual, outcome(plain, inputs(), grad=True))
+
+
+@both_streams
+def test_a_checkpoint_made_of_saved_tensor_hooks(streams):
+    plain = standard(partial(twice, lambda fn, x: fn(x), block), streams)
+    actual = outcome(pin(partial(twice, unpacking, block), "eager", streams), inputs(), grad=True)
+    assert_alike(actual, outcome(plain, inputs(), grad=True))
+
+
+@both_streams
+@executors
+def test_a_recomputation_that_reseeds(executor, streams):
+    plain = standard(partial(twice, lambda fn, x: (torch.manual_seed(99), fn(x))[1], block), streams)
+    actual = outcome(pin(partial(twice, reseeding, block), executor, streams), inputs(), grad=True)
+    assert_alike(actual, outcome(plain, inputs(), grad=True))
+
+
+def test_a_recomputation_in_a_tensors_hook():
+    again = []
+
+    def fn(x):
+        state = torch.get_rng_state()
+        y = block(x)
+        y.register_hook(lambda _: (torch.set_rng_state(state), again.append(block(x)))[1])
+        return y
+
+    assert outcome(pin(fn, "eager", "philox"), inputs(), grad=True).outputs[0].equal(again[0])
+
+
+def test_noise_that_backward_adds_stays_torchs():
+    class Noisy(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * torch.rand_like(x))
+        backward = staticmethod(lambda ctx, grad: torch.rand_like(grad))
+
+    pinned, plain = (
+        outcome(f, inputs(), grad=True) for f in (pin(Noisy.apply, "eager", "philox"), Noisy.apply)
+    )
+    assert pinned.gradients[0].equal(plain.gradients[0])
+
+
+@both_streams
+@executors
+def test_selective_checkpointing(executor, streams):
+    def attend(x):
+        h = (x @ x.T @ x).view(1, 2, 4, 4)
+        return block(F.scaled_dot_product_attention(h, h, h, dropout_p=0.2) @ h)
+
+    def policy(ctx, op, *args, **kwargs):
+        return (
+            CheckpointPolicy.MUST_SAVE
+            if op is torch.ops.aten.mm.default
+            else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+
+    def selective(x):
+        return checkpoint(attend, x, use_reentrant=False, context_fn=contexts)
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    for grad in True, False:
+        expected = outcome(standard(attend, streams), inputs(), grad)
+        assert_alike(outcome(pin(selective, executor, streams), inputs(), grad), expected)
+
+
+class Tracker:
+    """Megatron's."""
+
+    def __init__(self, seed):
+        self.state = torch.Generator().manual_seed(seed).get_state()
+
+    @contextmanager
+    def fork(self):
+        outer = torch.get_rng_state()
+        torch.set_rng_state(self.state)
+        try:
+            yield
+        finally:
+            self.state = torch.get_rng_state()
+            torch.set_rng_state(outer)
+
+    def layer(self, x):
+        with self.fork():
+            sharded = torch.rand_like(x)
+        return sharded, torch.rand_like(x)
+
+
+@executors
+def test_a_tracker_has_a_stream_of_its_own_that_can_be_saved(executor):
+    x, tracker = torch.ones(6), Tracker(100)
+    fast = pin(tracker.layer, executor, "philox")
+    for step in range(3):
+        sharded, shared = seeded(fast, x)
+        assert sharded.equal(uniforms(step, 6, key=first_key(100))) and shared.equal(uniforms(0, 6))
+    resumed = Tracker(0)
+    resumed.state = tracker.state.clone()
+    with resumed.fork():
+        assert pin(torch.rand, executor, "philox")(6).equal(uniforms(3, 6, key=first_key(100)))
+    with resumed.fork():
+        torch.rand(6)  # what is not pinned may draw from it too
+    later = [pin(resumed.layer, executor, "philox")(x)[0] for _ in range(2)]
+    assert not any(each.equal(uniforms(k, 6, key=first_key(100))) for each in later for k in range(6))
+    assert not later[0].equal(later[1])
+
+
+@pytest.mark.needs("thunder")
+@both_streams
+@pytest.mark.parametrize("handle", [torch.get_rng_state, torch.seed])
+def test_thunder_refuses_what_it_would_do_only_once(handle, streams):
+    with rngparity.guard(), pytest.raises(PinError, match="once, while it traces"):
+        pin(lambda x: (handle(), block(x))[1], "thunder", streams)(*inputs())
+
+
+def _breaking(part, x):
+    for _ in range(2):  # a graph break in a loop leaves the whole frame to eager
+        torch._dynamo.graph_break()
+        x = part(x + 0.5)
+    return x
+
+
+def freezing(graph, _):
+    return rngparity.guard(7)(lambda *args: graph(*args))
+
+
+@both_streams
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+@pytest.mark.parametrize("backend", [freezing, pytest.param("inductor", marks=pytest.mark.needs("inductor"))])
+def test_a_part_that_is_compiled_already_is_pinned_too(backend, executor, streams):
+    part = torch.compile(block, backend=backend, fullgraph=True)
+    before = seeded(part, *inputs())
+    expected = outcome(standard(partial(_breaking, block), streams), inputs(), grad=True)
+    assert_alike(outcome(pin(partial(_breaking, part), executor, streams), inputs(), grad=True), expected)
+    assert seeded(part, *inputs()).equal(before)
+
+
+@both_streams
+@pytest.mark.parametrize("way", [restoring, non_reentrant])
+def test_a_compiled_part_that_backward_would_recompute_is_refused(way, streams):
+    part = partial(_breaking, torch.compile(block, backend=freezing))
+    with pytest.raises(PinError, match="compiled already, which backward would recompute"):
+        outcome(pin(lambda x: way(part, x), "aot_eager", streams), inputs(), grad=True)
