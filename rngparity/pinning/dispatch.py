@@ -13,7 +13,7 @@ from rngparity.compat.thunder_patches import compile_data
 from rngparity.core.errors import PinError
 from rngparity.pinning.common.ledger import Ledger
 from rngparity.pinning.common.refusals import refusal
-from rngparity.pinning.dynamo.backend import streams_being_traced
+from rngparity.pinning.dynamo.backend import is_traced_by_dynamo, streams_being_traced
 from rngparity.pinning.executors import pinned
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.kernels import DrawMode, KernelCall
@@ -37,6 +37,10 @@ def _is_inlined(streams: str) -> bool:
     """Whether the compiler that is tracing this call pins it the same way, and so may look inside."""
     data = None if torch.compiler.is_dynamo_compiling() else compile_data()
     if data is None:
+        if streams == "philox" and torch.compiler.is_exporting() and is_traced_by_dynamo():
+            raise PinError(
+                "a strict export hides whether a philox pin draws: use strict=False, or the original"
+            )
         return streams_being_traced() == streams or (streams == "eager" and torch.compiler.is_exporting())
     for transform in data.transforms:
         if getattr(transform, "streams", None) == streams:

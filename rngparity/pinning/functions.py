@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from types import CodeType, FunctionType
 from typing import Any
@@ -26,6 +27,7 @@ from rngparity.pinning.common.loose_draws import paused
 from rngparity.pinning.common.philox_calls import philox_call
 from rngparity.pinning.dynamo.backend import backend_of_pin, pinning_compiles
 from rngparity.pinning.dynamo.compiled_parts import pinning_compiled_parts
+from rngparity.pinning.dynamo.settings import pinning_settings
 
 _serials = itertools.count(1)
 _pins = 0
@@ -176,7 +178,7 @@ class PinnedFunction:
             return self._run(*args, **kwargs) if eager and is_philox else self._run_in_dynamo(args, kwargs)
 
     def _run_in_dynamo(self, args: Any, kwargs: Any) -> Any:
-        with around_compiles(_dynamo_settings), pinning_compiled_parts(self._streams):
+        with around_compiles(partial(pinning_settings, _pins)), pinning_compiled_parts(self._streams):
             try:
                 return self._run(*args, **kwargs)
             except BackendCompilerFailed as failure:
@@ -197,15 +199,3 @@ class PinnedFunction:
 def _hooks_of(entry: Any) -> list[int]:
     modules = entry.modules() if isinstance(entry, nn.Module) else ()
     return [handle for module in modules for handle in (*module._forward_pre_hooks, *module._forward_hooks)]
-
-
-def _dynamo_settings() -> Any:
-    config = torch._dynamo.config
-    # After a graph break all pins share the program's code objects, so each brings an allowance of its own.
-    limit = config.recompile_limit
-    limit = min(limit * (_pins + 1), max(limit, config.accumulated_recompile_limit))
-    return config.patch(
-        recompile_limit=limit,
-        use_numpy_random_stream=True,  # or else NumPy's draws would become torch's
-        skip_nnmodule_hook_guards=False,  # or else a hook that is added later would never run
-    )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from functools import partial, wraps
 from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -27,9 +28,10 @@ class _PinnedMethod:
     """Stands for a method of the class, and for whatever a library assigns to the module in its place."""
 
     def __init__(self, name: str, own: Function, pin: Callable[[Function], Function]) -> None:
-        self._name, self._pin = name, pin
+        self._name, self._pin, self.alias = name, pin, f"_pinned_{name}"
         self._own = self._pinned(own)
-        self._assigned: tuple[Any, Any] = None, None
+        self._last_assigned: tuple[Any, Any] = None, None  # with its pinned form
+        self._unpinned: WeakKeyDictionary[Function, Any] = WeakKeyDictionary()
 
     def _pinned(self, function: Function) -> Function:
         call = self._pin(function)
@@ -40,25 +42,29 @@ class _PinnedMethod:
             return self._own
         if self._name in twin.__dict__:
             return self._pinned_assigned(twin.__dict__[self._name])
-        return self._own.__get__(twin, kind)
+        return getattr(twin, self.alias)  # Dynamo can trace no other way to bind it
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pinned_assigned(self, value: Any) -> Any:
-        if self._assigned[0] is not value:
+        if self._last_assigned[0] is not value:
             call = self._pin(lambda _, /, *args, **kwargs: value(*args, **kwargs))
             if isinstance(value, MethodType):
-                unbound = wraps(value.__func__)(lambda _, /, *args, **kwargs: call(*args, **kwargs))
-                self._assigned = value, MethodType(unbound, value.__self__)
+                function = wraps(value.__func__)(lambda _, /, *args, **kwargs: call(*args, **kwargs))
+                self._last_assigned = value, MethodType(function, value.__self__)
             else:
-                self._assigned = value, wraps(value)(call)
-        return self._assigned[1]
+                self._last_assigned = value, (function := wraps(value)(call))
+            self._unpinned[function] = value
+        return self._last_assigned[1]
 
     def __set__(self, twin: nn.Module, value: Any) -> None:
         """Putting back what `__get__` gave must not pin the original, which shares the attribute."""
-        if getattr(value, "__func__", None) is self._own:
+        function = getattr(value, "__func__", value)
+        if function is self._own:
             vars(twin).pop(self._name, None)
         else:
-            vars(twin)[self._name] = self._assigned[0] if value is self._assigned[1] else value
+            vars(twin)[self._name] = (
+                self._unpinned.get(function, value) if isinstance(function, FunctionType) else value
+            )
 
     def __delete__(self, twin: nn.Module) -> None:
         if vars(twin).pop(self._name, None) is None:
@@ -148,4 +154,6 @@ def pinned_module(module: nn.Module, methods: Collection[str], pins: PinSet, aga
     object.__setattr__(twin, "__dict__", vars(module))
     for name, method in _methods(module, methods, pins, twin).items():
         setattr(Pinned, name, method)
+        if isinstance(method, _PinnedMethod):
+            setattr(Pinned, method.alias, getattr(Pinned, name))
     return twin

@@ -15,12 +15,12 @@ from torch.utils import checkpoint
 
 import rngparity
 from rngparity.backends.nvfuser_segments import recording_segments
+from rngparity.compat.dynamo import stance
 from rngparity.compat.patches import patch_for_good, patched
 from rngparity.compat.thunder_patches import stalls_refused, thunder_symbol_made_portable
 from rngparity.pinning.common.philox_calls import philox_call
 from rngparity.pinning.common.sites import unfused_attention
 from rngparity.pinning.dynamo.backend import pinning_compiles
-from rngparity.pinning.executors import stance
 from rngparity.running.isolation import Isolation
 from rngparity.tracing.calls import Listener, listening
 from rngparity.tracing.dynamo import observing

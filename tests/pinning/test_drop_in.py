@@ -222,8 +222,8 @@ def test_export_gives_eagers_numbers_or_refuses_a_philox_draw(strict):
         return torch.export.export(module, (X,), strict=strict).module()
 
     assert seeded(exported(pin(Net(), "aot_eager")), X).equal(seeded(Net(), X))
-    assert exported(pin(Net(3.0), "aot_eager", "philox").eval())(X).equal(3 * X)
-    with pytest.raises(PinError, match="cannot take a new key"):
+    assert strict or exported(pin(Net(3.0), "aot_eager", "philox").eval())(X).equal(3 * X)
+    with pytest.raises(PinError, match="use strict=False" if strict else "cannot take a new key"):
         exported(pin(Net(), "aot_eager", "philox"))
 
 

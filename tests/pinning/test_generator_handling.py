@@ -54,6 +54,20 @@ def test_a_recomputation_that_reseeds(executor, streams):
     assert_alike(actual, outcome(plain, inputs(), grad=True))
 
 
+@both_streams
+def test_a_seed_from_the_system_is_taken_anew_in_each_call(streams):
+    def fn(x):
+        return x.sin(), torch.seed(), torch.rand_like(x)
+
+    fast, (x,) = pin(fn, "aot_eager", streams), inputs()
+    with rngparity.guard():
+        (_, first, _), (_, second, noise) = fast(x), fast(x)
+        torch.manual_seed(second)
+        assert first != second and noise.equal(standard(torch.rand_like, streams)(x))
+        with pytest.raises(Exception, match="Dynamo has put it inside a graph"):
+            torch.compile(lambda x: (torch.seed(), x + 1)[1], backend=rngparity.pin_backend("aot_eager"))(x)
+
+
 def test_a_recomputation_in_a_tensors_hook():
     again = []
 

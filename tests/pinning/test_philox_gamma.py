@@ -63,7 +63,7 @@ def test_an_element_depends_on_its_index_and_shape_alone():
 @pytest.mark.parametrize("executor", needing("aot_eager", "inductor", "thunderfx"))
 def test_mixup_and_its_gradients_are_the_same_under_every_executor(executor):
     def mixup(x):
-        share = Beta(x[:, :1], 0.4, validate_args=False).rsample()
+        share = Beta(x[:, :1], 0.4, validate_args=False).sample()
         return share * x + (1 - share) * Gamma(x, 1.0, validate_args=False).rsample()
 
     actual, expected = (

@@ -118,7 +118,6 @@ def test_neither_a_pin_nor_a_guard_restarts_cudnns_dropout():
 
     x = torch.ones(8, device="cuda")
     fast = pin(lambda x: F.dropout(x), "aot_eager")
-    fast(x)
     assert restarts_cudnns_dropout(lambda: torch.cuda.set_rng_state(torch.cuda.get_rng_state()))
     assert not restarts_cudnns_dropout(lambda: fast(x))
     assert not restarts_cudnns_dropout(guarded)

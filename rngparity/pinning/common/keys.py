@@ -151,7 +151,7 @@ class Count:
             return Position(0, 0)
         with _Shared.lock:
             position, drawn_on = self.position(), _cuda_indices(devices)
-            were_set = bookmarks.were_set(position.cuda)
+            were_set = [] if self.is_following else bookmarks.were_set(position.cuda)
             for index in set(were_set) & set(drawn_on):
                 raise PinError(_CUDA_ALONE.format(index))
             marks = position.cuda if were_set else CudaNudges.nudge(drawn_on)

@@ -15,6 +15,7 @@ from rngparity.compat.patches import patched
 from rngparity.core.errors import UsageError
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
 from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
+from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import (
     example,
@@ -33,12 +34,19 @@ def wrapped_backends(backend: Any) -> Iterator[Any]:
         backend = inner.get("_torchdynamo_orig_backend") or inner.get("compiler_fn")
 
 
+def is_traced_by_dynamo() -> bool:
+    """Unlike `torch.compiler.is_dynamo_compiling`, it holds in a function that Dynamo runs as it traces."""
+    try:
+        return InstructionTranslator.current_tx() is not None
+    except AttributeError:
+        return False
+
+
 def streams_being_traced() -> str | None:
     """The streams of the pinning backend for which Dynamo is tracing now, if that takes in other pins."""
-    try:
-        backends = wrapped_backends(InstructionTranslator.current_tx().output.compiler_fn)
-    except AttributeError:
+    if not is_traced_by_dynamo():
         return None
+    backends = wrapped_backends(InstructionTranslator.current_tx().output.compiler_fn)
     return next(
         (each.streams for each in backends if isinstance(each, PinningBackend) and each.inlines), None
     )
@@ -85,6 +93,7 @@ class PinningBackend:
                 "a backend sees graphs, not calls, so with streams='philox' it needs fullgraph=True; "
                 "rngparity.pin takes functions with graph breaks"
             )
+        refuse_seeding(module)
         import_module("rngparity.pinning.dynamo.inductor")
         # nvFuser takes the key as a number, and reading it off a GPU would wait for the GPU.
         on_host = any(type(backend).__name__ == "ThunderCompiler" for backend in wrapped_backends(self.inner))
@@ -108,11 +117,8 @@ class PinningBackend:
             mode, dynamic = options.get("mode"), getattr(self.inner, "dynamic", None)
             compile_graph = _configured(self.inner, mode, options.get("options"), dynamic)
         compiled = compile_graph(pinned.module, [*inputs, *states])
-        devices = dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)])
-        own, unchecked = list(map(default_generator, pinned.devices)), list(map(default_generator, devices))
-        return CompiledGraph(
-            module, pinned, compiled, [s.device for s in states], own, unchecked, self.is_borrowed
-        )
+        devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
+        return CompiledGraph(module, pinned, compiled, [s.device for s in states], devices, self.is_borrowed)
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:

@@ -22,7 +22,7 @@ from rngparity.pinning.common.refusals import refusal, refuse_under_capture, wit
 from rngparity.pinning.dynamo.graphs import PinnedGraph
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import line_of
-from rngparity.tracing.kernels import state_bytes
+from rngparity.tracing.kernels import default_generator, state_bytes
 
 _COMPILED_AND_CHECKPOINTED = (
     "it lies in a part that is compiled already, which backward would recompute unpinned. "
@@ -51,7 +51,7 @@ class CompiledGraph:
 
     Attributes:
         original: The graph before it was pinned.
-        unchecked: The generators that the first run must leave alone.
+        unchecked: The devices whose generators the first run must leave alone.
         is_borrowed: It is that of a part which the user has compiled, and is pinned for this call only.
     """
 
@@ -59,8 +59,7 @@ class CompiledGraph:
     pinned: PinnedGraph
     compiled: Any
     state_devices: list[torch.device]
-    generators: list[torch.Generator]
-    unchecked: list[torch.Generator]
+    unchecked: list[torch.device]
     is_borrowed: bool
 
     def named_children(self) -> Any:
@@ -77,30 +76,32 @@ class CompiledGraph:
                 return self._run(args, states)
         refuse_under_capture()
         refuse_eager_streams()
+        generators = list(map(default_generator, self.pinned.devices))
         try:
-            results = self._run(args, [generator.get_state() for generator in self.generators])
+            results = self._run(args, [generator.get_state() for generator in generators])
         except Exception as error:
-            if self.generators and not isinstance(error, RngParityError | torch.OutOfMemoryError):
+            if generators and not isinstance(error, RngParityError | torch.OutOfMemoryError):
                 self._draw_up_to_the_failure(args)
             raise
-        own = len(results) - len(self.generators)
-        for generator, state in zip(self.generators, results[own:], strict=True):
+        own = len(results) - len(generators)
+        for generator, state in zip(generators, results[own:], strict=True):
             quiet_alias(generator).set_state(state)
         return results[:own]
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.
-        before = list(map(state_bytes, self.unchecked))
+        generators = list(map(default_generator, self.unchecked))
+        before = list(map(state_bytes, generators))
         with replaced(_local, "is_running", True):
             results = self.compiled(*args, *states)
-        if list(map(state_bytes, self.unchecked)) != before:
-            self._find_missed_draw(args, states)
+        if list(map(state_bytes, generators)) != before:
+            self._find_missed_draw(args, states, generators)
         self.unchecked = []
         return results
 
-    def _find_missed_draw(self, args: tuple[Any, ...], states: list[Tensor]) -> None:
-        generators = self.unchecked
-
+    def _find_missed_draw(
+        self, args: tuple[Any, ...], states: list[Tensor], generators: list[torch.Generator]
+    ) -> None:
         class Search(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
                 run = partial(super().run_node, node)

@@ -14,6 +14,7 @@ from typing import Any
 import thunder.torch
 import torch
 from thunder.core import jit_ext, prims, transforms
+from thunder.core.compile_data import get_compile_data
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -237,12 +238,24 @@ def _template_meta(name: str, state: Any, choice: Any, form: Any, args: Any, kwa
 _template = operator("pinned_draw_like", _template_meta, _run_template)
 
 
+def _autocast(args: Any, kwargs: Any) -> Any:
+    """Thunder applies autocast where it meets a torch function, and here it meets ours."""
+    data, query = get_compile_data(), Given(args, kwargs)(0, "query")
+    dtype = data and data.autocast_stack.get_dtype_for_device_if_enabled(to_torch(query.device).type)
+    if not dtype or to_torch(query.dtype) == torch.float64:
+        return args, kwargs
+    floats = {id(proxy): thunder.torch.to(proxy, dtype) for proxy in _floats((args, kwargs))}
+    return tree_map(lambda leaf: floats.get(id(leaf), leaf), (args, kwargs))
+
+
 def _pinned_call_meta(name: str, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`pinned_call` in thunderfx, which leaves a call to Inductor if this raises, as it does unpinned."""
     site = NAMED[name]
     kind = thunder.torch._torch_to_thunder_function_map.get(site.function)
     if not isinstance(kind, SymbolKind) or prims.OpTags.AUTO_REGISTERED in (kind.tags or ()) or site.writes:
         raise NotImplementedError(f"Thunder has no {site.op} of its own")
+    if kind is thunder.torch.scaled_dot_product_attention:
+        args, kwargs = _autocast(args, kwargs)
     trace = get_tracectx()
     trace.push_scope([])
     try:

@@ -27,7 +27,8 @@ def reserve(generator: torch.Generator | None, device: torch.device, blocks: int
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found '{generator.device.type}'")
     with _lock:
         offset = generator.get_offset()
-        generator.set_offset((offset + 4 * blocks) % 2**64)
+        # Through another handle, since a kernel does not count as having set the generator.
+        generator.graphsafe_get_state().set_offset((offset + 4 * blocks) % 2**64)
     return generator.initial_seed(), offset // 4
 
 
