@@ -6,7 +6,7 @@ They serve only for hypotheses, each of which a replay in eager must confirm.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -246,8 +246,13 @@ def _as_triton(
         low, high = call.kernel.support(call.arguments)  # type: ignore[misc]
         above_low = philox.triton_bits(seed, shape.numel()) % np.uint64(high - low)
         return torch.from_numpy(above_low.view(np.int64) + low).as_strided(shape, other if relaid else usual)
-    model = philox.triton_randn if call.kernel.family == "normal" else philox.triton_rand
-    numbers = torch.from_numpy(model(seed, shape.numel(), whole_blocks=whole_blocks))
+    if call.kernel.family == "normal" and recorded.draw.dtype == torch.float64 and not whole_blocks:
+        from rngparity.backends.triton_normals import triton_normals  # float64 shows every bit of them
+
+        numbers = triton_normals(seed, shape.numel(), call.device)
+    else:
+        model = philox.triton_randn if call.kernel.family == "normal" else philox.triton_rand
+        numbers = torch.from_numpy(model(seed, shape.numel(), whole_blocks=whole_blocks))
     numbers = numbers.as_strided(shape, other if relaid else usual)
     if is_dropout and not decomposed:
         return numbers.gt(1 - call.keep_probability)
@@ -356,9 +361,9 @@ _BY_INDUCTOR = (
 _INDUCTOR_RELAID = StreamModel(partial(_as_inductor, relaid=True), "by Inductor, in another order", _INDUCTOR)
 
 
-def _triton(words: str = "", layout_of: StreamModel | None = None, **manner: bool) -> StreamModel:
-    is_graph_safe = manner.get("graph_safe", False)
-    return StreamModel(partial(_as_triton, **manner), f"by Triton{words}", layout_of, True, is_graph_safe)
+def _triton(words: str = "", layout_of: StreamModel | None = None, **options: Any) -> StreamModel:
+    is_graph_safe = options.get("graph_safe", False)
+    return StreamModel(partial(_as_triton, **options), f"by Triton{words}", layout_of, True, is_graph_safe)
 
 
 _TRITON = _triton()

@@ -4,7 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Collection
-from functools import partial, wraps
+from functools import partial, update_wrapper, wraps
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -125,7 +125,6 @@ def pinned_module(module: nn.Module, methods: Collection[str], pins: PinSet, aga
         __module__, __qualname__, __doc__ = base.__module__, base.__qualname__, base.__doc__
         _rngparity_pins = pins
 
-        @wraps(base.__init__)
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
             object.__setattr__(self, "__class__", base)  # a new instance, such as a slice, is another model
             base.__init__(self, *args, **kwargs)
@@ -150,6 +149,7 @@ def pinned_module(module: nn.Module, methods: Collection[str], pins: PinSet, aga
             raise PinError("nn.DataParallel's replicas would not be pinned: use one process for each GPU")
 
     Pinned.__name__ = base.__name__
+    update_wrapper(Pinned.__init__, base.__init__)
     twin: nn.Module = object.__new__(Pinned)
     object.__setattr__(twin, "__dict__", vars(module))
     for name, method in _methods(module, methods, pins, twin).items():

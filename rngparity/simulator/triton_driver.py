@@ -32,7 +32,8 @@ _SCRATCH_POINTERS = 2  # they follow a kernel's own arguments
 def install() -> None:
     backends["nvidia"] = Backend(_PtxBackend, _Driver)
     for name, value in INDUCTOR_SETTINGS.items():
-        config._config[name].default = value  # an assignment would hold for this thread alone
+        # An assignment would hold for this thread alone.
+        config._config[name].default = value  # type: ignore[attr-defined]
 
 
 class _PtxBackend(CUDABackend):  # type: ignore[misc]
@@ -55,7 +56,7 @@ class _Utilities:
         pass
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": card.shared_memory_per_block_optin,
             "max_num_regs": card.regs_per_multiprocessor,
@@ -120,7 +121,7 @@ class _Driver(CudaDriver):  # type: ignore[misc]
 
         GPUDriver.__init__(self)
         self.utils, self.launcher_cls = _Utilities(), _Launcher
-        benchmarker.benchmark_gpu = _untimed  # type: ignore[method-assign, assignment]
+        benchmarker.benchmark_gpu = _untimed  # type: ignore[method-assign]
 
     def get_benchmarker(self) -> Callable[..., Any]:
         return _untimed

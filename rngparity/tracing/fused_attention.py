@@ -70,11 +70,11 @@ def mask_of(op: OpOverload, arguments: Arguments, results: Sequence[Any]) -> Ten
 
 def recompute(op: OpOverload, arguments: Arguments, results: Sequence[Any], mask: Tensor | None) -> None:
     """Overwrite the results of a forward or backward call with those for `mask`, computed in plain ops."""
-    operands = [arguments.get(name) for name in ("query", "key", "value", "attn_bias")]
-    options = [arguments.get(name) for name in ("dropout_p", "is_causal", "scale")]
+    a, query = arguments, arguments["query"]
+    mask = None if mask is None else mask.to(query.device, torch.bool)
     attention = Attention(
-        *operands, None if mask is None else mask.to(operands[0].device, torch.bool), *options
-    )  # type: ignore[arg-type, union-attr]
+        query, a["key"], a["value"], a.get("attn_bias"), mask, a["dropout_p"], a["is_causal"], a.get("scale")
+    )
     if not is_backward(op):
         results[0].copy_(attention.forward()[0])
         return

@@ -93,7 +93,6 @@ def _keeps_rnn_masks(wrap: Callable[[nn.Module], Callable[[Tensor], Any]]) -> st
     for fn in model, wrap(model):
         torch.manual_seed(0)
         results.append([fn(x) for _ in range(3)])
-    differing = [
-        n for n, pair in enumerate(zip(*results, strict=True)) if not torch.allclose(*pair, atol=1e-3)
-    ]
+    pairs = enumerate(zip(*results, strict=True))
+    differing = [n for n, (plain, wrapped) in pairs if not plain.allclose(wrapped, atol=1e-3)]
     return f"call {differing[0]} has other masks than in plain eager" if differing else None

@@ -55,11 +55,12 @@ def test_backward_gets_another_mask_with_four_numbers_a_block():
             assert_ok(check(checkpointed, ONES, "inductor+cuda", "backward", pin=streams))
 
 
-def test_tritons_streams_give_a_cause():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tritons_streams_give_a_cause(dtype):
     def two(x):
-        return x + torch.randn_like(x), F.dropout(x, 0.5)
+        return (x * torch.rand_like(x)).add_(x), torch.randn_like(x)
 
-    (finding,) = check(two, torch.ones(8, 12), "inductor+cuda", "outputs").findings
+    (finding,) = check(two, torch.ones(8, 12, dtype=dtype), "inductor+cuda", "outputs").findings
     assert finding.cause == "dropped"
 
 

@@ -23,7 +23,7 @@ NOWHERE = (2**64 - 1, 0)
 
 
 def _seed_of(key: int, draw: int) -> int:
-    return _TAG << _HASH_BITS | (key + draw) % 2**_HASH_BITS
+    return _TAG << _HASH_BITS | (key + draw) % (1 << _HASH_BITS)
 
 
 def _first_words(state: Tensor) -> "ctypes.Array[ctypes.c_uint64]":

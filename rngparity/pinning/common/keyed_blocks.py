@@ -87,7 +87,7 @@ def block_for(owner: Hashable) -> KeyedBlock | None:
         return block
     if (running := torch._C._current_autograd_node()) is None:
         return block
-    node = running._sequence_nr()
+    node = running._sequence_nr()  # type: ignore[attr-defined]
     if (call := _forward_call(owner, backward_pass, node)) is not None:
         return KeyedBlock(call.key, call.draw, end_node=0)
     return block if block is not None and node >= block.first_node else None

@@ -72,7 +72,7 @@ def _new_key() -> Position:
     """A bookmark that an earlier call left with the program goes on. Any other state gives a key."""
     if _is_alone() and (saved := bookmarks.read()) not in (None, bookmarks.NOWHERE):
         _Shared.resting = None
-        return Position(*saved)  # type: ignore[misc]
+        return Position(*saved)
     _rest()
     key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
     _Shared.resting = torch.default_generator.get_state()

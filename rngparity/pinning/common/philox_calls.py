@@ -138,7 +138,7 @@ def _patching() -> Iterator[None]:
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         if issubclass(kind, checkpoint.CheckpointFunction):
             args = _recomputable(args[0], runs_forward=True), *args[1:]
-        outputs = super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+        outputs = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
         if active_count():
             _follow_backward(outputs)
         return outputs

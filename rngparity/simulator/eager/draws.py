@@ -107,9 +107,8 @@ def _within_when_rounded(bound: int, inwards: int, dtype: torch.dtype) -> int:
     """A bound, moved by a step of the dtype if the integer next to it would round to the outside."""
     rounded = int(torch.tensor(bound + inwards, device="cpu").to(dtype))
     if (rounded < bound) if inwards > 0 else (rounded >= bound):
-        return rounded + inwards * 2 ** (
-            abs(bound + inwards).bit_length() - _largest_integer(dtype).bit_length() + 1
-        )
+        step = 1 << (abs(bound + inwards).bit_length() - _largest_integer(dtype).bit_length() + 1)
+        return rounded + inwards * step
     return bound
 
 
