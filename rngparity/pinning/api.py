@@ -70,7 +70,7 @@ def pin(
         again = partial(pin, executor=executor, streams=streams, methods=names)
         return cast(Pinnable, pinned_module(fn, names, pins, again))
     call = wraps(fn)(pins.pinned(fn))
-    vars(call)["_rngparity_pins"] = pins
+    vars(call)["__rngparity_pins__"] = pins
     return cast(Pinnable, call)
 
 
@@ -107,7 +107,7 @@ class PinInfo:
 
 def pin_info(pinned: Callable[..., Any]) -> PinInfo:
     """What a result of `pin` has compiled, and which draws it has pinned, in its calls so far."""
-    pins = getattr(getattr(pinned, "__self__", pinned), "_rngparity_pins", None)
+    pins = getattr(getattr(pinned, "__self__", pinned), "__rngparity_pins__", None)
     if not isinstance(pins, PinSet):
         raise UsageError(f"{pinned!r:.80} is not pinned: pin_info takes what rngparity.pin returned")
     entries = list(pins.ledger.entries)

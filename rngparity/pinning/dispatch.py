@@ -66,7 +66,7 @@ def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
     return call
 
 
-class _Compiled:
+class _OnFirstUse:
     """What an executor makes of a function. Most methods are never called, so it is made on first use."""
 
     def __init__(self, fn: Callable[..., Any], executor: Executor, ledger: Ledger) -> None:
@@ -94,7 +94,7 @@ class PinSet:
         self._pins: list[Pin] = []
 
     def pinned(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = _Compiled(fn, self.executor, self.ledger)
+        compiled = _OnFirstUse(fn, self.executor, self.ledger)
         if not self._pins:
             compiled.function  # noqa: B018  (an executor that refuses the program says so now)
         self._pins.append(Pin(fn, self.executor, compiled))
@@ -103,4 +103,4 @@ class PinSet:
     def use(self, executor: Executor) -> None:
         self.executor = pinned(executor, self.streams)
         for each in self._pins:
-            each.executor, each.compiled = self.executor, _Compiled(each.original, self.executor, self.ledger)
+            each.executor, each.compiled = self.executor, _OnFirstUse(each.original, self.executor, self.ledger)

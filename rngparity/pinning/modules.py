@@ -123,7 +123,7 @@ def pinned_module(module: nn.Module, methods: Collection[str], pins: PinSet, aga
 
     class Pinned(base):  # type: ignore[misc, valid-type]
         __module__, __qualname__, __doc__ = base.__module__, base.__qualname__, base.__doc__
-        _rngparity_pins = pins
+        __rngparity_pins__ = pins
 
         def __init__(self, /, *args: Any, **kwargs: Any) -> None:
             object.__setattr__(self, "__class__", base)  # a new instance, such as a slice, is another model

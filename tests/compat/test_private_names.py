@@ -67,9 +67,9 @@ def test_upstream_is_patched_through_compat_only():
 
 
 def test_a_name_that_has_moved_is_reported_with_its_users_and_versions(monkeypatch):
-    monkeypatch.delattr(torch._C, "_current_graph_task_id")
-    assert gone(["torch._C._current_graph_task_id", "torch._C._has_storage"]) == [
-        "torch._C._current_graph_task_id is gone. It is used by tracing/flow.py, "
+    monkeypatch.delattr(torch._C, "_get_sdp_priority_order")
+    assert gone(["torch._C._get_sdp_priority_order", "torch._C._has_storage"]) == [
+        "torch._C._get_sdp_priority_order is gone. It is used by workers/settings.py, "
         "and was tested on torch 2.10 and 2.16."
     ]
 
