@@ -18,15 +18,14 @@ NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
-        _functorch._aot_autograd.runtime_wrappers.initialize_rng_states autograd._get_sequence_nr
-        autograd.function._SingleLevelFunction nn.Module._replicate_for_data_parallel""",
+        nn.Module._replicate_for_data_parallel""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor DispatchKey.PreDispatch _SetExcludeDispatchKeyGuard
         DispatchKey.CPU DispatchKey.CUDA DispatchKeySet _swap_tensor_impl
         _get_cudnn_enabled _get_mkldnn_enabled _set_cudnn_enabled _set_mkldnn_enabled
-        _get_sdp_priority_order _set_sdp_priority_order _current_autograd_node _is_fwd_grad_enabled
-        _FunctionBase._sequence_nr _autograd._top_saved_tensors_default_hooks
+        _get_sdp_priority_order _set_sdp_priority_order _is_fwd_grad_enabled
+        _autograd._top_saved_tensors_default_hooks
         _autograd._push_saved_tensors_default_hooks""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
@@ -36,6 +35,7 @@ NAMES = {
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
+    "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
     "torch._guards": "TracingContext.get active_fake_mode",
     "torch._higher_order_ops": "scan.generic_scan",
     "torch._inductor": """config.compile_threads config.cpp.cxx config.cpu_backend config.fallback_random

@@ -16,7 +16,7 @@ from rngparity.core.errors import ExecutorUnavailable, PinError, UsageError
 from rngparity.core.wording import count
 from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw
 from rngparity.pinning.common.refusals import checked_streams
-from rngparity.pinning.dispatch import PinSet
+from rngparity.pinning.dispatch import PinSet, is_being_restored
 from rngparity.pinning.dynamo.backend import Backend, bare_backend
 from rngparity.pinning.executors import as_executor, pinned
 from rngparity.pinning.modules import pinned_module
@@ -78,7 +78,7 @@ def _refuse_if_compiled(fn: Callable[..., Any]) -> None:
     remedy = "pass the original, and name the compiler in executor="
     if hasattr(fn, "get_compiler_config") or is_jitted(fn):
         raise CompiledAlready(f"fn is compiled already: {remedy}")
-    for name, module in fn.named_modules() if isinstance(fn, nn.Module) else ():
+    for name, module in fn.named_modules() if isinstance(fn, nn.Module) and not is_being_restored(fn) else ():
         if is_jitted(module) or is_jitted(vars(module).get("forward")):
             raise CompiledAlready(f"{name or 'forward'} is compiled by thunder.jit already: {remedy}")
 

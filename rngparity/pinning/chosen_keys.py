@@ -9,7 +9,8 @@ from rngparity.compat.thunder_patches import compile_data
 from rngparity.core.errors import PinError, UsageError
 from rngparity.generators import checked_seed
 from rngparity.pinning.common import keys
-from rngparity.pinning.common.keyed_blocks import KeyedBlock, key_of
+from rngparity.pinning.common.keyed_blocks import KeyedBlock, key_of, refuse_eager_streams
+from rngparity.pinning.common.ledger import running_streams
 from rngparity.pinning.common.loose_draws import recounted
 from rngparity.pinning.common.philox_calls import inside
 
@@ -31,6 +32,8 @@ class Keyed:
             raise PinError("thunder.jit would enter keyed once, while it traces: put it around the call")
         with ExitStack() as stack:
             stack.enter_context(inside(KeyedBlock(self.key)))
+            if running_streams() == "eager":
+                refuse_eager_streams()
             if keys.current_count() is not None:  # this is a pinned function's own code
                 stack.enter_context(recounted(keys.Position(self.key, 0)))
             self._entries.append(stack.pop_all())

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
 
 from rngparity.backends.executor import Executor
 from rngparity.backends.parts import Pin, is_bypassed
@@ -14,7 +16,7 @@ from rngparity.core.errors import PinError
 from rngparity.pinning.common.ledger import Ledger
 from rngparity.pinning.common.refusals import refusal
 from rngparity.pinning.dynamo.backend import is_traced_by_dynamo, streams_being_traced
-from rngparity.pinning.executors import pinned
+from rngparity.pinning.executors import as_executor, pinned
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.kernels import DrawMode, KernelCall
 
@@ -66,6 +68,16 @@ def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
     return call
 
 
+def is_being_restored(fn: object) -> bool:
+    """A copy of a module that refers to its own pinned form is pinned while it is still empty."""
+    return isinstance(fn, nn.Module) and not vars(fn)
+
+
+def _has_lazy_parameters(fn: Callable[..., Any]) -> bool:
+    """A lazy module that is never called keeps them, so only the first call counts."""
+    return isinstance(fn, nn.Module) and any(map(is_lazy, fn.parameters()))
+
+
 class _OnFirstUse:
     """What an executor makes of a function. Most methods are never called, so it is made on first use."""
 
@@ -79,6 +91,9 @@ class _OnFirstUse:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with self._ledger.open():
+            if self._ledger.calls == 1 and _has_lazy_parameters(self._fn):
+                # A compiler would initialise them while it traces, out of their turn among the draws.
+                return pinned(as_executor("eager"), self._ledger.streams).compile(self._fn)(*args, **kwargs)
             result = self.function(*args, **kwargs)
         caveat, self._caveat = self._caveat, None
         if caveat and (warning := caveat(self.function.own)):
@@ -90,12 +105,12 @@ class PinSet:
     """The functions that one call of `pin` has pinned: the program, and a module's methods."""
 
     def __init__(self, executor: Executor, streams: str) -> None:
-        self.executor, self.streams, self.ledger = pinned(executor, streams), streams, Ledger()
+        self.executor, self.streams, self.ledger = pinned(executor, streams), streams, Ledger(streams)
         self._pins: list[Pin] = []
 
     def pinned(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         compiled = _OnFirstUse(fn, self.executor, self.ledger)
-        if not self._pins:
+        if not self._pins and not is_being_restored(fn):
             compiled.function  # noqa: B018  (an executor that refuses the program says so now)
         self._pins.append(Pin(fn, self.executor, compiled))
         return _dispatcher(self._pins[-1], self.streams)
@@ -103,4 +118,7 @@ class PinSet:
     def use(self, executor: Executor) -> None:
         self.executor = pinned(executor, self.streams)
         for each in self._pins:
-            each.executor, each.compiled = self.executor, _OnFirstUse(each.original, self.executor, self.ledger)
+            each.executor, each.compiled = (
+                self.executor,
+                _OnFirstUse(each.original, self.executor, self.ledger),
+            )

@@ -126,6 +126,41 @@ def test_a_copy_keeps_its_pinned_methods(duplicate):
     assert seeded(twin.encode, X).equal(MASK) and not hasattr(fast, "note")
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_module_that_refers_to_its_pinned_form_is_copied(duplicate):
+    fast = pin(Net(), "aot_eager", "philox")
+    fast.callbacks = [fast.encode.__self__]
+    twin = duplicate(fast)
+    twin.weight.data.fill_(3)
+    assert twin.callbacks[0] is twin and seeded(twin, X).equal(3 * MASK)
+
+
+def test_a_method_that_is_bound_to_another_module_uses_that_ones_weights():
+    fast = pin(Net(), "eager", "philox")
+    assert type(fast).forward(Net(3.0).eval(), X).equal(3 * X)
+    fast.forward = MethodType(lambda self, x, inner=fast.forward.__func__: inner(self, x) + 1, fast)
+    twin = copy.deepcopy(fast)
+    twin.weight.data.fill_(3)
+    assert seeded(twin, X).equal(3 * MASK + 1) and seeded(twin.forward, X).equal(3 * MASK + 1)
+
+
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+def test_a_parametrization_may_be_added(executor):
+    fast = pin(Net(-3.0), executor, "philox")
+    nn.utils.parametrize.register_parametrization(fast, "weight", nn.Hardtanh())
+    assert seeded(fast, X).equal(-MASK) and seeded(fast.forward, X).equal(-MASK)
+
+
+@both_streams
+def test_lazy_parameters_are_drawn_in_their_turn(streams):
+    def twice(make):
+        model = make(nn.Sequential(nn.Dropout(), nn.LazyLinear(4)))
+        return model(X), model(X)
+
+    expected = seeded(twice, partial(standard, streams=streams))
+    torch.testing.assert_close(seeded(twice, partial(pin, executor="aot_eager", streams=streams)), expected)
+
+
 @both_streams
 @pytest.mark.parametrize("executor", needing("aot_eager", "thunder", "thunderfx"))
 def test_autocast(executor, streams):
@@ -192,6 +227,8 @@ def test_thunder_says_that_it_compiles_no_step():
 
 def test_another_method_that_draws_is_named():
     with pytest.warns(UserWarning, match=r"Net.encode is neither pinned nor compiled.*methods=\['encode'\]"):
+        pin(Net(), "eager", "philox").encode(X)
+    with torch.no_grad(), rngparity.keyed(0), pytest.warns(UserWarning, match="Net.encode is neither"):
         pin(Net(), "eager", "philox").encode(X)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -1,13 +1,14 @@
 """Programs that save, restore or reseed the generator themselves."""
 
-from contextlib import contextmanager
+import itertools
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from pinning_tools import assert_alike, first_key, needing, outcome, seeded, standard, uniforms
-from recomputers import non_reentrant, reseeding, restoring, unpacking
+from recomputers import non_reentrant, reentrant, reseeding, restoring, unpacking
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import rngparity
@@ -78,6 +79,47 @@ def test_a_recomputation_in_a_tensors_hook():
         return y
 
     assert outcome(pin(fn, "eager", "philox"), inputs(), grad=True).outputs[0].equal(again[0])
+
+
+WAYS = {
+    "plain": lambda fn, x: fn(x),
+    "reentrant": reentrant,
+    "non_reentrant": non_reentrant,
+    "library": restoring,
+}
+
+
+@pytest.mark.parametrize("is_keyed", [False, True])
+@pytest.mark.parametrize("pinned", ["whole", "innermost", "step"])
+def test_every_nesting_of_checkpoints_has_the_gradient_of_its_output(pinned, is_keyed):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.25)
+
+        def training_step(self, x, outer, inner):
+            return F.dropout(
+                outer(
+                    lambda x: inner(self, F.dropout(x, 0.25) if pinned != "innermost" else x * 1) * 1, x * 1
+                ),
+                0.25,
+            )
+
+    fast = pin(Model(), "eager", "philox")
+    step = {
+        "whole": pin(Model().training_step, "eager", "philox"),
+        "innermost": partial(Model.training_step, fast),
+        "step": fast.training_step,
+    }[pinned]
+    outputs = []
+    for outer, inner in itertools.product(WAYS, repeat=2):
+        x = torch.ones(64, requires_grad=True)
+        with rngparity.guard(0):
+            with rngparity.keyed(1) if is_keyed else nullcontext():
+                outputs.append(step(x, WAYS[outer], WAYS[inner]))
+            state = torch.get_rng_state()
+            outputs[-1].sum().backward()
+            assert torch.get_rng_state().equal(state), (outer, inner)
+        assert x.grad.allclose(outputs[-1]) and outputs[-1].equal(outputs[0]), (outer, inner)
 
 
 def test_noise_that_backward_adds_stays_torchs():

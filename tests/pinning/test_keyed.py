@@ -1,6 +1,7 @@
 """Keys that the user chooses. The golden keys are published: mend the code, never a value."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,13 +100,16 @@ def test_the_backend_and_a_block_that_is_entered_again():
 
 def test_each_thread_has_its_own_block():
     def work(step):
-        with keyed(step):
-            return fast(X), fast(X)
+        with keyed(step // 4):
+            return *fast(X), *fast(X)
 
-    fast, before = pin(noise, "eager", "philox"), fingerprints()
+    def two(x):
+        return noise(x), time.sleep(0.001) or noise(x)
+
+    fast, before = pin(two, "eager", "philox"), fingerprints()
     with ThreadPoolExecutor(4) as pool:
         for step, results in enumerate(pool.map(work, range(100))):
-            assert_draws(results, (step, 0), (step, 1))
+            assert_draws(results, *((step // 4, draw) for draw in range(4)))
     assert fingerprints() == before
 
 
@@ -113,6 +117,40 @@ def test_each_thread_has_its_own_block():
 def test_eagers_streams_are_refused(executor):
     with keyed(0), pytest.raises(PinError, match="no key to choose"):
         pin(noise, executor, "eager")(X)
+
+
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+def test_a_block_inside_a_pin_with_eagers_streams_is_refused(executor):
+    def fn(x):
+        with keyed(0):
+            return noise(x)
+
+    with pytest.raises(PinError, match="no key to choose"):
+        pin(fn, executor, "eager")(X)
+
+
+def test_one_call_may_restore_what_another_saved():
+    def replay(state):
+        with torch.random.fork_rng():
+            torch.set_rng_state(state)
+            return noise(X)
+
+    save, before = pin(lambda: (torch.get_rng_state(), noise(X)), "eager", "philox"), fingerprints()
+    with keyed(1):
+        state, first = save()
+        assert pin(replay, "eager", "philox")(state).equal(first)
+    assert fingerprints() == before
+
+
+def test_a_hook_that_repeats_a_call_without_grad():
+    """As GradCache does."""
+    fast, x = pin(noise, "eager", "philox"), X.clone().requires_grad_()
+    with keyed(1):
+        with torch.no_grad():
+            y = fast(x)
+        y.requires_grad_().register_hook(torch.enable_grad()(lambda grad: fast(x).backward(grad)))
+    y.sum().backward()
+    assert x.grad.equal(y)
 
 
 def test_a_call_that_rewinds_or_reseeds_is_followed():

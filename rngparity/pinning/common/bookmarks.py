@@ -16,37 +16,43 @@ from rngparity.generators.cuda import default_generators, quiet_alias
 _HASH_BITS = 40
 _TAG = 0xB00C3A  # the top 24 bits of a bookmark's seed
 _WORDS_OFFSET = 24  # in the state's bytes, where the twister's words begin; each takes 64 bits and keeps 32
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _NUDGE = 4 * 1_000_003  # farther than real draws move an offset, so that they do not land on a mark
 
 NOWHERE = (2**64 - 1, 0)
 """A bookmark that is no call's place."""
 
 
-def _seed_of(key: int, draw: int) -> int:
-    return _TAG << _HASH_BITS | (key + draw) % (1 << _HASH_BITS)
+def _seed_of(key: int, draw: int, writer: int) -> int:
+    return _TAG << _HASH_BITS | (key + draw + writer * _GOLDEN_RATIO) % (1 << _HASH_BITS)
 
 
 def _first_words(state: Tensor) -> "ctypes.Array[ctypes.c_uint64]":
-    return (ctypes.c_uint64 * 4).from_address(state.data_ptr() + _WORDS_OFFSET)
+    return (ctypes.c_uint64 * 5).from_address(state.data_ptr() + _WORDS_OFFSET)
 
 
-def write(key: int, draw: int) -> int:
-    """Bookmark the CPU generator, and give the seed that it then has."""
-    state = torch.default_generator.manual_seed(_seed_of(key, draw)).get_state()
-    _first_words(state)[:] = [*divmod(key, 2**32), *divmod(draw, 2**32)]
+def write(key: int, draw: int, writer: int = 0) -> int:
+    """Bookmark the CPU generator, and give its new seed. `writer` tells apart threads at the same place."""
+    seed = _seed_of(key, draw, writer)
+    state = torch.default_generator.manual_seed(seed).get_state()
+    _first_words(state)[:] = [*divmod(key, 2**32), *divmod(draw, 2**32), writer]
     torch.default_generator.set_state(state)
-    return _seed_of(key, draw)
+    return seed
+
+
+def is_seeded_as_one() -> bool:
+    """Whether the CPU generator holds a bookmark, perhaps one that has been drawn from."""
+    return torch.default_generator.initial_seed() >> _HASH_BITS == _TAG
 
 
 def read() -> tuple[int, int] | None:
     """The key and count of the CPU generator's bookmark. One that has been drawn from is none."""
-    seed = torch.default_generator.initial_seed()
-    if seed >> _HASH_BITS != _TAG:
+    if not is_seeded_as_one():
         return None
-    words = _first_words(state := torch.default_generator.get_state())
+    state = torch.default_generator.get_state()
+    words = _first_words(state)
     key, draw = words[0] << 32 | words[1], words[2] << 32 | words[3]
-    del state  # it had to outlive `words`
-    return (key, draw) if _seed_of(key, draw) == seed else None
+    return (key, draw) if _seed_of(key, draw, words[4]) == torch.default_generator.initial_seed() else None
 
 
 CudaMarks = Mapping[int, tuple[int, int]]

@@ -2,18 +2,15 @@
 
 import hashlib
 import threading
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from rngparity.backends.stream_models import PIN_KEY_LIMIT
 from rngparity.core.errors import PinError
-
-_REMEMBERED_BLOCKS = 2**14
-_USE_TORCHS = "use torch.utils.checkpoint, or enter the keyed block inside the function that is recomputed"
 
 
 def key_of(integers: Sequence[int]) -> int:
@@ -31,50 +28,77 @@ def may_be_recomputed() -> bool:
 
 class _ForwardCall(NamedTuple):
     owner: Hashable
-    next_node: int
     key: int
     draw: int
+    may_be_recomputed: bool
 
 
 @dataclass(eq=False)
 class KeyedBlock:
-    """Autograd numbers its nodes as it makes them, so `first_node` and `end_node` tell which are the block's.
+    """One entry into `keyed`.
 
     Attributes:
         backward_pass: The one in which it was entered, or -1.
-        calls: Its pinned calls that drew, and may be recomputed by code that knows nothing of the block.
+        calls: Its pinned calls that drew.
     """
 
     key: int
     draw: int = 0
     backward_pass: int = field(default_factory=torch._C._current_graph_task_id)
-    first_node: int = field(default_factory=torch.autograd._get_sequence_nr)
-    end_node: float = float("inf")
     calls: list[_ForwardCall] = field(default_factory=list)
 
-    def advance(self, owner: Hashable, next_node: int, key: int, draw: int) -> None:
+    def advance(self, owner: Hashable, key: int, draw: int) -> None:
         """Go on to where a pinned call has ended."""
-        if (key, draw) != (self.key, self.draw) and may_be_recomputed():
-            if not self.calls:
-                _History.remember(self)
-            self.calls.append(_ForwardCall(owner, next_node, self.key, self.draw))
+        if (key, draw) != (self.key, self.draw):
+            self.calls.append(_ForwardCall(owner, self.key, self.draw, may_be_recomputed()))
         self.key, self.draw = key, draw
 
+    def for_backward(self) -> "Recomputation":
+        return Recomputation(self, len(self.calls))
 
-class _History:
-    blocks: deque[KeyedBlock] = deque()  # noqa: RUF012
-    forgotten_before: float = 0
+    def place_of(self, owner: Hashable) -> "KeyedBlock | None":
+        """A backward pass that runs inside the block may be recomputing a call from before it."""
+        return self if torch._C._current_graph_task_id() in (-1, self.backward_pass) else None
 
-    @classmethod
-    def remember(cls, block: KeyedBlock) -> None:
-        cls.blocks.append(block)
-        if len(cls.blocks) > _REMEMBERED_BLOCKS and (oldest := cls.blocks.popleft()).end_node != float("inf"):
-            cls.forgotten_before = oldest.end_node
+
+@dataclass(eq=False)
+class Recomputation:
+    """Code that a block has left for backward, and that may repeat its pinned calls without knowing of it.
+
+    Attributes:
+        first: How many of the block's calls had been made when the code was set up.
+        repeated: By backward pass, the positions of the calls that it has repeated.
+    """
+
+    block: KeyedBlock
+    first: int
+    repeated: dict[int, list[int]] = field(default_factory=dict)
+
+    def for_backward(self) -> "Recomputation":
+        done = self.repeated.get(torch._C._current_graph_task_id(), ())
+        return Recomputation(self.block, max([self.first, *(position + 1 for position in done)]))
+
+    def place_of(self, owner: Hashable) -> KeyedBlock | None:
+        calls = self.block.calls
+        later = (
+            n for n in range(self.first, len(calls)) if calls[n].owner == owner and calls[n].may_be_recomputed
+        )
+        found = list(islice(later, 1)) or [n for n, call in enumerate(calls) if call.owner == owner]
+        if not found:
+            return None
+        repeated = self.repeated.setdefault(torch._C._current_graph_task_id(), [])
+        if len(found) > 1 or found[0] in repeated:
+            raise PinError(
+                "backward recomputes a pinned function that its keyed block called several times, and it "
+                "cannot be told which call this is: use torch.utils.checkpoint, or enter the keyed block "
+                "inside the function that is recomputed"
+            )
+        repeated.append(found[0])
+        return KeyedBlock(calls[found[0]].key, calls[found[0]].draw)
 
 
 class _BlockLocal(threading.local):
-    block: KeyedBlock | None = None
-    recomputed: tuple[tuple[int, int], list[_ForwardCall]] = (-1, -1), []  # by the node that is running
+    block: KeyedBlock | Recomputation | None = None
 
 
 local = _BlockLocal()
@@ -82,39 +106,11 @@ local = _BlockLocal()
 
 def block_for(owner: Hashable) -> KeyedBlock | None:
     """The block from which an outermost call of `owner` takes its place, if any."""
-    block, backward_pass = local.block, torch._C._current_graph_task_id()
-    if backward_pass == -1 or (block is not None and block.backward_pass == backward_pass):
-        return block
-    if (running := torch._C._current_autograd_node()) is None:
-        return block
-    node = running._sequence_nr()  # type: ignore[attr-defined]
-    if (call := _forward_call(owner, backward_pass, node)) is not None:
-        return KeyedBlock(call.key, call.draw, end_node=0)
-    return block if block is not None and node >= block.first_node else None
-
-
-def _forward_call(owner: Hashable, backward_pass: int, node: int) -> _ForwardCall | None:
-    """The call of `owner` that this node recomputes."""
-    if node < _History.forgotten_before:
-        raise PinError(f"a pinned call is recomputed {_REMEMBERED_BLOCKS} keyed blocks later: {_USE_TORCHS}")
-    blocks = [block for block in list(_History.blocks) if block.first_node <= node < block.end_node]
-    calls = [call for block in blocks for call in block.calls if call.owner == owner]
-    if not calls:
-        return None
-    call, *rivals = [call for call in calls if call.next_node == node + 1] or calls
-    if local.recomputed[0] != (backward_pass, node):
-        local.recomputed = (backward_pass, node), []
-    if rivals or call in local.recomputed[1]:
-        raise PinError(
-            "backward recomputes a pinned function that its keyed block called several times, and it cannot "
-            f"be told which call this is: {_USE_TORCHS}"
-        )
-    local.recomputed[1].append(call)
-    return call
+    return None if local.block is None else local.block.place_of(owner)
 
 
 def refuse_eager_streams() -> None:
-    if local.block is not None:
+    if isinstance(local.block, KeyedBlock):
         raise PinError(
             "eager's streams have no key to choose: inside rngparity.keyed, pin with streams='philox'"
         )

@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ class _Shared:
     """Calls in several threads share one generator."""
 
     lock = threading.RLock()
-    threads: ClassVar[list[int]] = []  # one entry for each open call
+    threads: list[int] = []  # noqa: RUF012  # one entry for each open call
     resting: Tensor | None = None
 
 
@@ -64,16 +64,18 @@ def _is_alone() -> bool:
 
 
 def _rest() -> None:
-    if _Shared.resting is not None and bookmarks.read() is not None:
+    if _Shared.resting is not None and bookmarks.is_seeded_as_one():
         torch.default_generator.set_state(_Shared.resting)
 
 
-def _new_key() -> Position:
+def _new_key(known: Iterable[Position]) -> Position:
     """A bookmark that an earlier call left with the program goes on. Any other state gives a key."""
-    if _is_alone() and (saved := bookmarks.read()) not in (None, bookmarks.NOWHERE):
-        _Shared.resting = None
-        return Position(*saved)
-    _rest()
+    saved = bookmarks.read()
+    if saved is not None and saved != bookmarks.NOWHERE and _is_alone():
+        _Shared.resting = next((each.resting for each in known if each.key == saved[0]), None)
+        return Position(*saved, _Shared.resting)
+    if not _is_alone() or saved == bookmarks.NOWHERE:
+        _rest()
     key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
     _Shared.resting = torch.default_generator.get_state()
     return Position(key, 0, _Shared.resting, torch.default_generator.initial_seed())
@@ -103,7 +105,8 @@ class Count:
 
     def move_to(self, position: Position, marks: CudaMarks | None = None) -> Position:
         self._position = position._replace(cuda=CudaNudges.nudge() if marks is None else marks)
-        self._positions[bookmarks.write(position.key, position.draw)] = self._position
+        writer = 0 if _is_alone() else threading.get_native_id()
+        self._positions[bookmarks.write(position.key, position.draw, writer)] = self._position
         return self._position
 
     def _marked(self) -> Position | None:
@@ -114,13 +117,14 @@ class Count:
                 _Shared.resting = marked.resting
             self._position = marked
             return marked
-        other = bookmarks.read()
-        is_another_threads = other == bookmarks.NOWHERE or (other is not None and not _is_alone())
+        is_another_threads = (
+            bookmarks.read() == bookmarks.NOWHERE if _is_alone() else bookmarks.is_seeded_as_one()
+        )
         return self._position if is_another_threads else None
 
     def position(self) -> Position:
         with _Shared.lock:
-            return self._marked() or self.move_to(_new_key())
+            return self._marked() or self.move_to(_new_key(self._positions.values()))
 
     def place(self) -> Position | Tensor:
         """For `recounting`. Of a step that has not drawn yet, it is the generator's state."""
@@ -157,10 +161,6 @@ class Count:
             marks = position.cuda if were_set else CudaNudges.nudge(drawn_on)
             self.move_to(position._replace(draw=position.draw + draws), marks)
             return position
-
-    def enter(self) -> None:
-        refuse_under_capture()
-        _Shared.threads.append(threading.get_ident())
 
     def leave(self) -> None:
         marked = self._marked()
@@ -219,8 +219,9 @@ def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
 
 @contextmanager
 def _open(count: Count) -> Iterator[None]:
+    refuse_under_capture()
     with _Shared.lock:
-        count.enter()
+        _Shared.threads.append(threading.get_ident())
     try:
         with replaced(_local, "count", count):
             yield
@@ -231,24 +232,27 @@ def _open(count: Count) -> Iterator[None]:
 
 @contextmanager
 def set_aside() -> Iterator[None]:
-    """A block in which the open count, if any, has let go of the generator."""
+    """A block in which this thread's open counts have let go of the generator."""
     if (outer := _local.count) is None:
         yield
         return
     with _Shared.lock:
+        enclosing = [threading.get_ident()] * (_Shared.threads.count(threading.get_ident()) - 1)
+        for thread in enclosing:
+            _Shared.threads.remove(thread)
         outer.leave()
     try:
         with replaced(_local, "count", None):
             yield
     finally:
         with _Shared.lock:
-            outer.enter()
+            _Shared.threads += [*enclosing, threading.get_ident()]
 
 
 @contextmanager
 def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
     """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
-    block, next_node = block_for(owner), torch.autograd._get_sequence_nr()
+    block = block_for(owner)
     count = Count(is_step=is_step and block is None)
     with set_aside(), _open(count):
         if block is None:
@@ -263,7 +267,7 @@ def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
         try:
             yield count
         finally:
-            block.advance(owner, next_node, *count.position()[:2])
+            block.advance(owner, *count.position()[:2])
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class GraphSummary:
 
 @dataclass
 class Ledger:
+    streams: str
     calls: int = 0
     entries: dict[GraphSummary | PinnedDraw, None] = field(default_factory=dict)
 
@@ -52,5 +53,6 @@ def note(entry: GraphSummary | PinnedDraw) -> None:
         _local.ledger.entries[entry] = None
 
 
-def is_in_pinned_call() -> bool:
-    return _local.ledger is not None
+def running_streams() -> str | None:
+    """Those of the innermost pinned call that is running in this thread."""
+    return None if _local.ledger is None else _local.ledger.streams

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
 from rngparity.compat.dynamo import is_forcing_eager, stance
 from rngparity.compat.patches import replaced, shared
 from rngparity.pinning.common import keyed_blocks, keys
-from rngparity.pinning.common.keyed_blocks import KeyedBlock
+from rngparity.pinning.common.keyed_blocks import KeyedBlock, Recomputation
 from rngparity.pinning.common.loose_draws import active_count, loose_draws, paused
 
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
@@ -48,12 +48,9 @@ def drawing_from(counting: AbstractContextManager[keys.Count], *, eager: bool) -
 
 
 @contextmanager
-def inside(block: KeyedBlock) -> Iterator[None]:
-    try:
-        with replaced(keyed_blocks.local, "block", block), watching_for_recomputations():
-            yield
-    finally:
-        block.end_node = torch.autograd._get_sequence_nr()
+def inside(block: KeyedBlock | Recomputation) -> Iterator[None]:
+    with replaced(keyed_blocks.local, "block", block), watching_for_recomputations():
+        yield
 
 
 def _uncompiled(function: Any) -> Any:
@@ -87,7 +84,7 @@ def _recomputable(function: Function, *, runs_forward: bool) -> Function:
         if count is not None and count.applies():
             recounting = partial(keys.recounting, count.place(), is_step=count.is_step)
             return _run_in(lambda: drawing_from(recounting(), eager=True), function, skips_first=runs_forward)
-    if block is not None and keys.current_count() is None:
+    if isinstance(block, KeyedBlock) and keys.current_count() is None:
         key, draw = block.key, block.draw
         return _run_in(lambda: inside(KeyedBlock(key, draw)), function, skips_first=runs_forward)
     return function
@@ -95,27 +92,27 @@ def _recomputable(function: Function, *, runs_forward: bool) -> Function:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _followed(function: Function) -> Function:
-    """The function, made to draw from the Philox stream once it puts the generator where the call had it."""
-    if (count := active_count()) is None:
-        return function
+    """The function, made to get forward's numbers if it recomputes something in backward."""
+    count, block = active_count(), keyed_blocks.local.block
+    if count is not None:
+        return wraps(function, updated=())(_run_in(partial(_following, count), function))
+    if block is not None and keys.current_count() is None:
+        return wraps(function, updated=())(_run_in(partial(inside, block.for_backward()), function))
+    return function
 
-    def block() -> AbstractContextManager[Any]:
-        is_inside = keys.current_count() is not None and active_count() is not None
-        return nullcontext() if is_inside else drawing_from(keys.following(count), eager=True)
 
-    return wraps(function, updated=())(_run_in(block, function))
+def _following(forward: keys.Count) -> AbstractContextManager[None]:
+    is_inside = keys.current_count() is not None and active_count() is not None
+    return nullcontext() if is_inside else drawing_from(keys.following(forward), eager=True)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _follow_backward(outputs: Any) -> None:
+def _follow_backward(node: BackwardCFunction) -> None:
     """Autograd looks up `apply` on the node, so an attribute of the node's own takes its place."""
-    tensors = [
-        each for each in (outputs if isinstance(outputs, tuple) else [outputs]) if isinstance(each, Tensor)
-    ]
-    node = next((each.grad_fn for each in tensors if isinstance(each.grad_fn, BackwardCFunction)), None)
-    for name in ("apply", "apply_boxed") if node is not None else ():
-        if name not in vars(node) and hasattr(node, name):
-            setattr(node, name, _followed(partial(_call_weak, weakref.WeakMethod(getattr(node, name)))))
+    for name in filter(partial(hasattr, node), ("apply", "apply_boxed")):
+        plain = partial(_call_weak, weakref.WeakMethod(getattr(node, name)))
+        if (followed := _followed(plain)) is not plain:
+            setattr(node, name, followed)
 
 
 def _call_weak(method: Callable[[], Any], *args: Any) -> Any:
@@ -135,13 +132,12 @@ def _patching() -> Iterator[None]:
     def checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return non_reentrant(_recomputable(function, runs_forward=False), *args, **kwargs)
 
-    def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if issubclass(kind, checkpoint.CheckpointFunction):
-            args = _recomputable(args[0], runs_forward=True), *args[1:]
-        outputs = super(_SingleLevelFunction, kind).apply(*args, **kwargs)
-        if active_count():
-            _follow_backward(outputs)
-        return outputs
+    def reentrant(kind: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        apply = super(checkpoint.CheckpointFunction, kind).apply
+        return apply(_recomputable(function, runs_forward=True), *args, **kwargs)
+
+    def made(node: BackwardCFunction) -> None:
+        _follow_backward(node)
 
     def pushed(pack: Function, unpack: Function) -> None:
         push_hooks(pack, _followed(unpack))
@@ -152,7 +148,8 @@ def _patching() -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, replacement in (
             (checkpoint, _NON_REENTRANT, _uncompiled(checkpointed)),
-            (_SingleLevelFunction, "apply", classmethod(_uncompiled(apply))),
+            (checkpoint.CheckpointFunction, "apply", classmethod(_uncompiled(reentrant))),
+            (BackwardCFunction, "__init__", _uncompiled(made)),
             (torch._C._autograd, "_push_saved_tensors_default_hooks", _uncompiled(pushed)),
             (Tensor, "register_hook", _uncompiled(registered)),
         ):
