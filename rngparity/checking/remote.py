@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib.machinery import PathFinder
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from rngparity.report.progress import Progress
 from rngparity.report.results import ExecutorReport, Outcome
 from rngparity.running.reference import Reference, reference_for
 from rngparity.workers import transfer
+from rngparity.workers.module_state import ModuleState, reload_if_edited
 from rngparity.workers.process import Worker, WorkerFailure
 from rngparity.workers.settings import Settings
 
@@ -33,6 +35,7 @@ class PackedCheck:
         program: The pickled function and inputs, with the executor, which may share objects with them.
         to_cuda: The tensors arrive on the GPU, and it is the default device while the program runs.
         parts: How many compiled parts the program had before it was pickled.
+        code: That of the user's functions which the other process will import.
     """
 
     program: bytes
@@ -40,6 +43,7 @@ class PackedCheck:
     to_cuda: bool
     fails_in_eager: bool
     parts: int
+    code: dict[str, str]
 
     @classmethod
     def of(
@@ -47,15 +51,22 @@ class PackedCheck:
     ) -> "PackedCheck":
         subject = reference.subject
         subject.captured.restore()
-        sources = (subject.fn, executor.compile, executor.compiled)
-        program = transfer.dumps((subject.fn, subject.inputs, executor), to_cuda=to_cuda, sources=sources)
-        return cls(program, options, to_cuda, reference.failure is not None, len(reference.parts))
+        scripts = [function for function in reference.functions if not _is_importable(function.__module__)]
+        sources = (subject.fn, executor.compile, executor.compiled, *scripts)
+        state = ModuleState.of(reference.functions, {getattr(each, "__module__", "") for each in sources})
+        program = transfer.dumps(
+            (subject.fn, subject.inputs, executor, state), to_cuda=to_cuda, sources=sources
+        )
+        return cls(program, options, to_cuda, reference.failure is not None, len(reference.parts), state.code)
 
     def run(self, progress: Progress, on_ready: Callable[[], None] = lambda: None) -> ExecutorReport:
-        fn, inputs, executor = transfer.loads(self.program)
+        reload_if_edited(self.code)
+        fn, inputs, executor, state = transfer.loads(self.program)
+        simulator.take_unmodelled_draws()  # those of an earlier check
         registry.load_compiler(executor)  # before the timeout's clock starts
         on_ready()
         with ExitStack() as stack:
+            stack.enter_context(state.applied())
             if self.to_cuda and torch.is_autocast_enabled("cpu"):
                 stack.enter_context(torch.autocast("cuda", torch.get_autocast_dtype("cpu")))
             device, seed = "cuda" if self.to_cuda else None, self.options.seed
@@ -70,7 +81,23 @@ class PackedCheck:
             if executor.keeps_parts and len(reference.parts) < self.parts:
                 reason = "pickling drops what `Module.compile` has compiled: check it without a timeout"
                 return unexamined(executor, self.options, Outcome(Status.INCONCLUSIVE, reasons=(reason,)))
-            return examine(reference, executor, self.options, progress)
+            kernels = (
+                reference.recording(reference.base).kernels.values() if reference.failure is None else ()
+            )
+            on_cpu = [each.draw for each in kernels if self.to_cuda and each.kernel.device.type == "cpu"]
+            notes = tuple(f"{draw} was made on the CPU, not on CUDA" for draw in on_cpu)
+            if notes and len(notes) == len(kernels):
+                reason = (
+                    f"{notes[0]}, and no draw was: the program names its device, or uses a tensor subclass"
+                )
+                return unexamined(executor, self.options, Outcome(Status.INCONCLUSIVE, reasons=(reason,)))
+            report = examine(reference, executor, self.options, progress)
+            return replace(report, notes=(*report.notes, *notes))
+
+
+def _is_importable(module: str | None) -> bool:
+    """Of the user's modules, one that was loaded from a path under a name of someone's choosing is not."""
+    return not transfer.is_users(module) or PathFinder.find_spec(str(module).partition(".")[0]) is not None
 
 
 def _error(reason: str) -> Outcome:

@@ -6,18 +6,19 @@ hard-coded or autocast's, leaves the twin as it is. Twins belong to memory and n
 and in-place ops need no rules of their own.
 """
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rngparity.compat.patches import setting, shared
+from rngparity.compat.patches import patched, setting, shared
 from rngparity.core.wording import describe
 from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
@@ -87,8 +88,20 @@ class Float64(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with shared(_float64_kernels, _float64_kernels), self:
+        jit = sys.modules.get("triton.runtime.jit")
+        launches = nullcontext() if jit is None else patched(jit.JITFunction, "run", self._launch)
+        with shared(_float64_kernels, _float64_kernels), launches, self:
             yield
+
+    def _launch(self, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A user's Triton kernel has no float64 form, so the reference goes on from what it writes."""
+        with _disable_current_modes():
+            before = [(tensor, tensor.clone()) for tensor in tensors_in((args, kwargs))]
+            result = run(*args, **kwargs)
+            for tensor, former in before:
+                if not tensor.equal(former):
+                    self._store(tensor, tensor.detach().to(wide_dtype(tensor.dtype)))
+        return result
 
     def wide(self, tensor: Tensor) -> Tensor:
         """The tensor as the reference has it."""

@@ -18,7 +18,7 @@ NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
-        nn.Module._replicate_for_data_parallel""",
+        autograd._engine_run_backward nn.Module._replicate_for_data_parallel""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor DispatchKey.PreDispatch _SetExcludeDispatchKeyGuard
@@ -48,8 +48,8 @@ NAMES = {
     "torch.fx.experimental": "proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true",
     "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals _disable_current_modes
         _get_current_dispatch_mode _pop_mode _pop_mode_temporarily _push_mode""",
-    "torch.utils.checkpoint": """CheckpointFunction.apply _checkpoint_without_reentrant_generator
-        _checkpoint_without_reentrant_generator_impl""",
+    "torch.utils.checkpoint": """_CachedTorchDispatchMode CheckpointFunction.apply
+        _checkpoint_without_reentrant_generator _checkpoint_without_reentrant_generator_impl""",
     "thunder": "_recursive_jit_call_warning",
     "thunder.core": """compile_data.get_compile_data langctxs.Languages langctxs.langctx
         devices.Device devices.cpu devices.to_device devices.to_torch_device

@@ -1,7 +1,7 @@
 """The program under check, and how one call of it is made and observed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from zlib import crc32
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rngparity.compat.patches import patched
 from rngparity.compat.thunder_patches import thunder_symbol_made_portable
 from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
@@ -158,15 +159,29 @@ class Subject:
         generators = [torch.default_generator, *default_generators(), PYTHON_GLOBAL, NUMPY_GLOBAL]
         start = [(g, state_of(g)) for g in (*generators, *self.captured.generators)]
         before = fingerprints(self.captured.generators)
-        device = torch.device(self.default_device) if self.default_device else nullcontext()
-        with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), device:
+        with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), self._on_default_device():
             outputs, evidence = invoke(*inputs)
         after = fingerprints(self.captured.generators)
         values = {name: frozen(value) for name, value in (outputs | self.side_effects(inputs)).items()}
         self._given, gradients = {}, {}
         if conditions.backward is not None:
-            gradients = _gradients(outputs, leaves, conditions.backward)
+            with self._on_default_device():
+                gradients = _gradients(outputs, leaves, conditions.backward)
         return Run(values, tuple(outputs), gradients, start, before, after, evidence)
+
+    @contextmanager
+    def _on_default_device(self) -> Iterator[None]:
+        """Torch leaves the default device for a backward pass, but a recomputation needs forward's."""
+        if (name := self.default_device) is None:
+            yield
+            return
+
+        def run_backward(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with torch.device(name):
+                return run(*args, **kwargs)
+
+        with torch.device(name), patched(torch.autograd, "_engine_run_backward", run_backward):
+            yield
 
     def side_effects(self, inputs: Inputs) -> dict[str, Tensor]:
         """What the call has written to, or has stored in an argument, an attribute or a dict."""

@@ -43,7 +43,8 @@ class TorchCall:
 class CallTracker(TorchFunctionMode):
     """Knows the outermost torch call in progress."""
 
-    _READS_VALUES = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})
+    # Whoever asks for a tensor's address, as a Triton kernel's launcher does, can read it unseen.
+    _READS_VALUES = frozenset({"tolist", "numpy", "__array__", "__dlpack__", "data_ptr"})
 
     def __init__(self) -> None:
         super().__init__()

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from rngparity.checking import check
+from rngparity.compat.patches import patched
 from rngparity.generators import guard
 from rngparity.pinning.api import pin
 from rngparity.pinning.common.refusals import STREAMS
 
 Checks = Iterator[tuple[str, Callable[[], str | None]]]
-_PINS_PROMISE = ["replay", "fresh", "eager", "backward"]
+_STREAM_PROPERTIES = ["replay", "fresh", "eager", "backward"]
+"""What a pin promises. Of cuDNN's RNNs no more can be judged, since their masks stay inside the kernel."""
 
 
 def _attention(x: Tensor) -> Tensor:
@@ -51,13 +53,14 @@ def attention_checks() -> Checks:
 
 
 def cuda_graph_checks() -> Checks:
+    yield "reduce-overhead replays a CUDA graph", _replays_a_graph
     yield "reduce-overhead", partial(_is_ok, _dropout, "cudagraphs")
     for streams in STREAMS:
         yield f"reduce-overhead, pinned to {streams}", partial(_is_ok, _dropout, "cudagraphs", pin=streams)
 
 
 def rnn_checks() -> Checks:
-    yield "an RNN with dropout", lambda: _is_ok(_Recurrent(), "aot_eager")
+    yield "an RNN with dropout", lambda: _is_ok(_Recurrent(), "aot_eager", properties=_STREAM_PROPERTIES)
     yield "an RNN under guard(None)", partial(_keeps_rnn_masks, _after_a_guard)
     yield "an RNN pinned to eager", partial(_keeps_rnn_masks, partial(pin, executor="aot_eager"))
 
@@ -71,11 +74,30 @@ def run(card_check: Callable[[], str | None]) -> str | None:
 
 
 def _is_ok(
-    fn: Callable[..., Any], executor: str, dtype: torch.dtype = torch.float32, pin: str | None = None
+    fn: Callable[..., Any],
+    executor: str,
+    dtype: torch.dtype = torch.float32,
+    pin: str | None = None,
+    properties: list[str] | None = None,
 ) -> str | None:
-    properties = _PINS_PROMISE if pin else None
+    properties = _STREAM_PROPERTIES if pin else properties
     report = check(fn, _input(dtype), executors=[executor], properties=properties, pin=pin, try_mends=False)
     return None if report.ok else str(report)
+
+
+def _replays_a_graph() -> str | None:
+    """Otherwise the other checks of reduce-overhead would show nothing about CUDA graphs."""
+    replays: list[object] = []
+
+    def replay(original: Callable[[Any], None], graph: Any) -> None:
+        replays.append(graph)
+        original(graph)
+
+    fast = torch.compile(lambda x: _dropout(x), mode="reduce-overhead")
+    with patched(torch.cuda.CUDAGraph, "replay", replay):
+        for _ in range(4):
+            fast(_input())
+    return None if replays else "Inductor replayed no CUDA graph"
 
 
 def _after_a_guard(model: nn.Module) -> Callable[[Tensor], Any]:

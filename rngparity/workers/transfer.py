@@ -105,17 +105,21 @@ def loads(data: bytes) -> Any:
         raise UsageError(f"the program cannot be unpickled: {describe(error)}") from error
 
 
+def is_users(module: str | None) -> bool:
+    """Whether a module is neither installed nor ours."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    is_installed = path is None or "-packages" in path or is_standard_library(path)
+    return not is_installed and str(module).partition(".")[0] != "rngparity"
+
+
 def dumps(thing: Any, *, to_cuda: bool = False, sources: Iterable[Any] = ()) -> bytes:
     """A pickle in which the user's modules that define `sources` go by value, with their present globals."""
     names = {getattr(source, "__module__", None) for source in sources}
     file = io.BytesIO()
     with ExitStack() as stack:
         for name in names - cloudpickle.list_registry_pickle_by_value():
-            module = sys.modules.get(name or "")
-            path = getattr(module, "__file__", None)
-            installed = path is None or "-packages" in path or is_standard_library(path)
-            if not installed and name.partition(".")[0] != "rngparity":
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+            if is_users(name):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         _Pickler(file, to_cuda).dump(thing)
     return file.getvalue()

@@ -1,5 +1,7 @@
 """`check` under the +cuda executors: on a real GPU, or else in a worker on the simulated one."""
 
+import importlib
+
 import pytest
 import torch
 from torch import nn
@@ -99,3 +101,47 @@ def test_tf32_is_rounding_only_where_it_is_allowed(precision, status):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert report.status("tf32", "values") == status, report
+
+
+BLOCKS = """
+import torch
+from torch.utils.checkpoint import checkpoint
+
+USES_CHECKPOINT, SCALE = False, torch.tensor([2.0])
+
+
+class Block(torch.nn.Module):
+    def forward(self, x):
+        drop = lambda x: torch.nn.functional.dropout(x * SCALE).sin()
+        return checkpoint(drop, x, use_reentrant=False) if USES_CHECKPOINT else drop(x)
+"""
+
+
+def test_the_copy_has_the_present_globals_and_code_of_other_modules(tmp_path, monkeypatch):
+    def causes():
+        report = check(nn.Sequential(blocks.Block()), torch.ones(8, 12), "aot_eager+cuda", "replay")
+        assert report.ok or report.findings, report
+        return [finding.cause for finding in report.findings]
+
+    (tmp_path / "users_blocks.py").write_text(BLOCKS)
+    monkeypatch.syspath_prepend(tmp_path)
+    blocks = importlib.import_module("users_blocks")
+    assert causes() == []
+    blocks.USES_CHECKPOINT = True
+    assert causes() == ["unseeded"]
+    (tmp_path / "users_blocks.py").write_text(BLOCKS.replace("if USES", "if not USES"))
+    importlib.reload(blocks)
+    assert causes() == ["unseeded"]
+
+
+def test_a_program_that_goes_back_to_the_cpu_is_not_ok():
+    report = check(lambda x: F.dropout(x.to("cpu")), ONES, "aot_eager+cuda", "replay")
+    assert report.status("aot_eager+cuda", "replay") == "inconclusive"
+    assert "was made on the CPU, not on CUDA" in str(report)
+
+
+def test_a_recomputation_makes_its_tensors_on_cuda_too():
+    def fn(x):
+        return checkpoint(lambda x: x.sin() * torch.rand(()), x, use_reentrant=True)
+
+    assert check(fn, torch.ones(8), "eager+cuda", "backward").status("eager+cuda", "backward") == "pass"

@@ -80,9 +80,11 @@ def test_a_cuda_generator_that_was_seeded_apart_is_named():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         seeded(fast, x)
-    torch.cuda.manual_seed(101)
-    with pytest.warns(UserWarning, match=r"cuda:0 was seeded apart.*manual_seed\(seed \+ rank\)"):
-        fast(x)
+    for seed in 100, 1_766_740_000_000:
+        torch.manual_seed(seed)
+        torch.cuda.manual_seed(seed + 1)
+        with pytest.warns(UserWarning, match=r"cuda:0 was seeded apart.*manual_seed\(seed \+ rank\)"):
+            fast(x)
 
 
 @pytest.mark.parametrize("streams", ["eager", "philox"])

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import rngparity
 from rngparity import simulator
 from rngparity.simulator import philox
 
@@ -68,3 +69,25 @@ def test_a_normal_posted_from_a_real_gpu():
     got = torch.compile(lambda: torch.randn(1, 1, 1, device="cuda"))()
     np.testing.assert_allclose(got.item(), -1.6582, atol=1e-4)
     assert simulator.take_unmodelled_draws() == []
+
+
+def test_check_follows_a_draw_through_a_users_kernel():
+    def fn(x):
+        multiply[(1,)](x, torch.rand_like(x), out := torch.zeros_like(x), N=128)
+        return out.sin()
+
+    multiply, x = kernels().multiply, torch.ones(128, device="cuda")
+    frozen = rngparity.Executor("frozen", lambda fn: rngparity.guard(None)(fn))
+    report = rngparity.check(
+        fn, x, executors=[frozen, "inductor"], properties=["fresh", "values"], try_mends=False
+    )
+    assert [(finding.executor, finding.cause) for finding in report.findings] == [("frozen", "frozen")], (
+        report
+    )
+    assert report.status("inductor", "values") == "pass", report
+
+
+def test_dynamo_does_not_trace_the_devices_own_kernels():
+    generator = torch.Generator("cuda").manual_seed(3)
+    got = torch.compile(lambda: torch.rand(8, device="cuda", generator=generator) * 2, backend="eager")()
+    assert got.tolist() == (philox.eager_rand(3, 0, 8) * 2).tolist()

@@ -31,3 +31,9 @@ def histogram(values, counts, N: tl.constexpr):
 @triton.jit
 def poke(x, distance):
     tl.store(x + distance, 1.0)
+
+
+@triton.jit
+def multiply(a, b, out, N: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(out + at, tl.load(a + at) * tl.load(b + at))

@@ -162,6 +162,9 @@ class Count:
             self.move_to(position._replace(draw=position.draw + draws), marks)
             return position
 
+    def forget_position(self) -> None:
+        self._position = None
+
     def leave(self) -> None:
         marked = self._marked()
         _Shared.threads.remove(threading.get_ident())
@@ -206,9 +209,9 @@ def state_for(draws: int, devices: Iterable[torch.device] = (), count: Count | N
 
 
 def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
-    """Generators that nobody has seeded differ too, but then both seeds are random, and so large."""
+    """Generators that nobody has seeded differ too, but then by random numbers, CUDA's of 53 bits."""
     own = default_generator(device).initial_seed() if device.type == "cuda" else cpu_seed
-    if own != cpu_seed and min(own, cpu_seed) < 2**32:
+    if own != cpu_seed and (min(own, cpu_seed, abs(own - cpu_seed)) < 2**32 or own >= 2**53):
         warnings.warn(
             f"the generator of {device} was seeded apart from the CPU's, but philox streams take their key "
             "from the CPU's alone, so ranks that share its seed share their masks. Seed both apart, with "
@@ -241,6 +244,7 @@ def set_aside() -> Iterator[None]:
         for thread in enclosing:
             _Shared.threads.remove(thread)
         outer.leave()
+        outer.forget_position()
     try:
         with replaced(_local, "count", None):
             yield

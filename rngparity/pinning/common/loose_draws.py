@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch as modes
+from torch.utils import checkpoint
 
 from rngparity.compat.patches import replaced
 from rngparity.pinning.common import keys
@@ -56,7 +57,10 @@ class _LooseDraws(PhiloxDraws):
         if self.paused:
             return call.run()
         if self.count.applies():
-            return super().draw(call)
+            # Selective checkpointing counts the ops of a recomputation, and did not see ours in forward.
+            is_selective = isinstance(modes._get_current_dispatch_mode(), checkpoint._CachedTorchDispatchMode)
+            with modes._pop_mode_temporarily() if is_selective else nullcontext():
+                return super().draw(call)
         self.count.refuse_if_cuda_was_restored(call.device)
         return call.run()
 

@@ -60,6 +60,7 @@ def register_host_kernels() -> None:
     torch.cuda._device_count_nvml = lambda: -1
 
 
+@torch._disable_dynamo  # at a graph break Dynamo would trace the kernel's Python
 def _run(name: str, /, *args: Any, **kwargs: Any) -> Any:
     # The caller's modes and autocast have had their say; they must not see the host's ops.
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
