@@ -45,7 +45,7 @@ def assert_ours(report, executor, property):
         ("rngparity.running.trial.outputs_of", "dynamo", "replay"),  # after the executor's call
         ("rngparity.tracing.dynamo.expose", "dynamo", "replay"),  # inside it, where Dynamo wraps errors
         ("rngparity.backends.front_ends.chosen_draws", broken.honest, "outputs"),
-        ("rngparity.running.subject.cotangent", "dynamo", "backward"),  # beside eager's backward pass
+        ("rngparity.running.reference.Replay", "inductor", "backward"),  # beside eager's backward pass
         ("rngparity.properties.distribution.draw_kind", "dynamo", "distribution"),
     ],
 )

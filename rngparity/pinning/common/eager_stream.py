@@ -180,7 +180,12 @@ def _run(state: Tensor, description: str, tensors: list[Tensor], integers: list[
 
 
 def _fake(state: Tensor, description: str, tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
-    return [*_products(_rebuilt(description, tensors, integers), tensors), torch.empty_like(state)]
+    call = _rebuilt(description, tensors, integers)
+    products = _products(call, tensors)
+    if "efficient_attention" in call.name and torch.version.hip is None:
+        # Its seed and offset are on the CPU, though torch's fake ones are not. Triton must not be given them.
+        products = [each if each.dim() else torch.empty_like(each, device="cpu") for each in products]
+    return [*products, torch.empty_like(state)]
 
 
 torch.library.define(
