@@ -18,7 +18,8 @@ NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
-        autograd._engine_run_backward nn.Module._replicate_for_data_parallel""",
+        _prims_common.make_contiguous_strides_for autograd._engine_run_backward
+        nn.Module._replicate_for_data_parallel""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor DispatchKey.PreDispatch _SetExcludeDispatchKeyGuard
@@ -34,6 +35,7 @@ NAMES = {
         variables.SkipFunctionVariable config.skip_nnmodule_hook_guards
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
+        utils.run_node
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
     "torch._guards": "TracingContext.get active_fake_mode",
@@ -44,6 +46,9 @@ NAMES = {
         list_mode_options lowering.register_lowering utils.sympy_dot virtualized.V virtualized.ops""",
     "torch._library": "custom_ops.OPDEFS",
     "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket OperatorBase",
+    "torch.distributed.fsdp": "FSDPModule._get_fsdp_state",
+    "torch.distributed.tensor": "DTensor._local_tensor",
+    "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
     "torch.fx.experimental": "proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true",
     "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals _disable_current_modes

@@ -174,6 +174,8 @@ def pinned_module(module: nn.Module, methods: Collection[str], pins: PinSet, aga
         def _replicate_for_data_parallel(self) -> Any:
             raise PinError("nn.DataParallel's replicas would not be pinned: use one process for each GPU")
 
+    if hasattr(base, "_get_fsdp_state"):  # FSDP2 keeps that in a table, by the module's identity
+        Pinned._get_fsdp_state = staticmethod(module._get_fsdp_state)  # type: ignore[arg-type]
     Pinned.__name__ = base.__name__
     update_wrapper(Pinned.__init__, base.__init__)
     twin: nn.Module = object.__new__(Pinned)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
@@ -21,7 +22,7 @@ from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
 from rngparity.running.bystanders import Bystanders
 from rngparity.running.histories import Histories
-from rngparity.running.inputs import require_covered_device
+from rngparity.running.inputs import require_covered_device, require_local
 from rngparity.running.python_state import PythonState
 from rngparity.tracing.flow import is_dense, memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
@@ -70,8 +71,7 @@ class CapturedState:
         if self._saving:
             return
         # The saving is no part of the program, and may happen in the middle of it.
-        no_function_modes, no_dispatch_modes = torch._C.DisableTorchFunction, torch._C._DisableTorchDispatch
-        with replaced(self, "_saving", True), no_function_modes(), no_dispatch_modes():
+        with replaced(self, "_saving", True), torch._C.DisableTorchFunction(), _disable_current_modes():
             self._save(thing)
 
     def notice_references(self, fn: Any, inputs: Any) -> None:
@@ -183,6 +183,7 @@ class CapturedState:
         if id(tensor) in self.tensors or tensor.is_meta:
             return
         require_covered_device(tensor.device, "the function uses a tensor")
+        require_local(tensor, "the function uses")
         if not tensor.is_leaf:
             self._histories.cut_later(tensor)
         grad = tensor.grad if tensor.is_leaf else None

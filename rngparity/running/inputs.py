@@ -9,7 +9,7 @@ from torch import Tensor
 from rngparity.core.errors import ProgramError, UsageError
 from rngparity.core.trees import map_tensors, tensors_of
 from rngparity.generators import guard
-from rngparity.tracing.flow import is_dense, memory_of
+from rngparity.tracing.flow import is_dense, is_distributed, memory_of
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -25,11 +25,20 @@ def require_covered_device(device: torch.device, what: str) -> None:
         )
 
 
+def require_local(tensor: Tensor, what: str) -> None:
+    if is_distributed(tensor):
+        raise ProgramError(
+            f"{what} a DTensor, as under FSDP2 or tensor parallelism, which check does not cover: "
+            "check the model before it is sharded"
+        )
+
+
 def inputs_by_call(args: Any, kwargs: Any, calls: int = VARYING_CALLS) -> list[Inputs]:
     """The inputs of call 0, 1...; just one if `args` is not a function."""
     inputs = _inputs_by_call(args, kwargs, calls)
     for tensor in tensors_of(inputs):
         require_covered_device(tensor.device, "an argument is a tensor")
+        require_local(tensor, "an argument is")
     return inputs
 
 

@@ -1,5 +1,6 @@
 """Which draws reach which tensors in an eager run."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,6 +23,11 @@ def in_backward() -> bool:
 def memory_of(tensor: Tensor) -> int:
     """One number for a tensor and all its views."""
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+
+
+def is_distributed(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -173,7 +173,7 @@ def _is_opaque(node: fx.Node) -> bool:
 def _draws_on_examples(node: fx.Node) -> int:
     """How many draws the call makes on its example values."""
     args, kwargs = example_arguments(node)
-    tensors = tensors_in((args, kwargs, example(node)))
+    tensors = [getattr(t, "_local_tensor", t) for t in tensors_in((args, kwargs, example(node)))]
     if not tensors or not hasattr(tensors[0], "fake_mode"):
         return 0
     mode = tensors[0].fake_mode

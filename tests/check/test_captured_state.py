@@ -300,3 +300,12 @@ def test_a_function_with_no_values_is_inconclusive_and_a_set_is_a_value():
     assert rngparity.check(nothing, torch.ones(4), **options).status("frozen", "fresh") == "inconclusive"
     report = rngparity.check(lambda x: set(torch.randperm(50)[:3].tolist()), torch.ones(4), **options)
     assert report.status("frozen", "fresh") == "fail"
+
+
+def test_a_captured_wrapper_subclass_is_saved_without_a_crash():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = torch.nn.Dropout()
+    model.register_buffer("pair", TwoTensor(torch.ones(4), torch.zeros(4)))
+    assert rngparity.check(model, torch.ones(64), executors=["aot_eager"], properties=["replay"]).ok
+    assert model.pair.a.tolist() == [1] * 4

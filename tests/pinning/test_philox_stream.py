@@ -2,6 +2,8 @@
 
 import math
 import re
+import subprocess
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -208,3 +210,27 @@ def test_what_eager_rejects_is_rejected(call):
     for fn in call, pin(call, "eager", "philox"):
         with pytest.raises(RuntimeError):
             fn()
+
+
+SHARD_OF_A_THOUSAND = """
+import resource, torch, rngparity
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from rngparity.simulator import philox
+
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=1023, world_size=1024)
+x = DTensor.from_local(torch.ones(1024, 1024), init_device_mesh("cpu", (1024,)), [Shard(0)])
+fast = rngparity.pin(lambda x: torch.rand_like(x), "eager", "philox")
+fast(torch.ones(8))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+with rngparity.keyed(1) as block:
+    shard = fast(x).to_local()
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 100_000  # in kB; the whole takes 4 GB
+words = torch.from_numpy(philox.block(block.key, 0, 2**28 - 1).astype("float32"))
+assert shard[-1, -4:].equal(words * 2.0**-32 + 2.0**-33)
+"""
+
+
+def test_the_last_of_1024_ranks_makes_its_own_shard_only():
+    run = subprocess.run([sys.executable, "-c", SHARD_OF_A_THOUSAND], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

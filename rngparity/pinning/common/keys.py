@@ -8,8 +8,8 @@ Afterwards the generator is where taking the key left it.
 import threading
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from rngparity.pinning.common import bookmarks
 from rngparity.pinning.common.bookmarks import CudaMarks, CudaNudges
 from rngparity.pinning.common.keyed_blocks import block_for
 from rngparity.pinning.common.refusals import refuse_under_capture
+from rngparity.pinning.common.shards import require_one_place
 from rngparity.tracing.kernels import default_generator
 
 _CUDA_ALONE = (
@@ -102,6 +103,7 @@ class Count:
         self.is_step, self.is_following = is_step, forward is not None
         self._positions: dict[int, Position] = {} if forward is None else forward._positions
         self._position: Position | None = None
+        self._agreed: set[tuple[Hashable, int]] = set()
 
     def move_to(self, position: Position, marks: CudaMarks | None = None) -> Position:
         self._position = position._replace(cuda=CudaNudges.nudge() if marks is None else marks)
@@ -162,6 +164,14 @@ class Count:
             self.move_to(position._replace(draw=position.draw + draws), marks)
             return position
 
+    def require_agreement(self, meshes: Iterable[Hashable]) -> None:
+        """Compare places with the other ranks, once for each mesh and key. A recomputation needs none."""
+        for mesh in meshes if torch._C._current_graph_task_id() == -1 else ():
+            key, draw = self.position()[:2]
+            if (mesh, key) not in self._agreed:
+                require_one_place(mesh, key, draw)
+                self._agreed.add((mesh, key))
+
     def forget_position(self) -> None:
         self._position = None
 
@@ -191,21 +201,24 @@ def count_to_join() -> Count | None:
     return count if count is not None and not count.is_step and count.applies() else None
 
 
-def take(draws: int, devices: Iterable[torch.device] = (), count: Count | None = None) -> tuple[int, int]:
+def take(
+    draws: int,
+    devices: Iterable[torch.device] = (),
+    count: Count | None = None,
+    meshes: Iterable[Hashable] = (),
+) -> tuple[int, int]:
     """The key, and the first of so many offsets. Outside a pinned call this is a call of its own."""
     devices, count = list(devices), count or _local.count
-    if count is not None and count.applies():
+    with nullcontext(count) if count is not None and count.applies() else counting(None) as count:
+        count.require_agreement(meshes)
         position = count.take(draws, devices)
-    else:
-        with counting(None) as count:
-            position = count.take(draws, devices)
     for device in devices if position.seed is not None else ():
         _warn_if_seeded_apart(position.seed, device)  # type: ignore[arg-type]
     return position.key, position.draw
 
 
-def state_for(draws: int, devices: Iterable[torch.device] = (), count: Count | None = None) -> Tensor:
-    return torch.tensor(take(draws, devices, count), dtype=torch.int64, device="cpu")
+def state_for(draws: int, devices: Iterable[torch.device] = (), **options: Any) -> Tensor:
+    return torch.tensor(take(draws, devices, **options), dtype=torch.int64, device="cpu")
 
 
 def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch as modes
 from torch.utils import checkpoint
@@ -15,6 +15,7 @@ from rngparity.compat.patches import replaced
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.ledger import PinnedDraw, note
 from rngparity.pinning.common.refusals import Unpinnable, refusal, without_draws
+from rngparity.pinning.common.shards import meshes_in, refuse_dtensor_factory
 from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.catalogue import ATTENTIONS, draws_with, name_of
@@ -26,6 +27,14 @@ class _ModeLocal(threading.local):
 
 
 _local = _ModeLocal()
+
+
+@contextmanager
+def _refusing(op: str) -> Iterator[None]:
+    try:
+        yield
+    except Unpinnable as reason:
+        raise refusal(op, current_place().line, reason) from None
 
 
 class _LooseDraws(PhiloxDraws):
@@ -42,15 +51,13 @@ class _LooseDraws(PhiloxDraws):
         modes._pop_mode()
 
     def _take(self, device: torch.device) -> tuple[Tensor, int]:
-        return keys.state_for(1, [device], self.count), 0
+        return keys.state_for(1, [device], count=self.count), 0
 
     def stream(self, call: KernelCall) -> Tensor:
-        try:
-            stream = super().stream(call)
-        except Unpinnable as reason:
-            raise refusal(call.name, current_place().line, reason) from None
+        stream, place = super().stream(call), current_place()
+        refuse_dtensor_factory(place.stack)
         announce_stream(call, stream)
-        note(PinnedDraw(call.name, current_place().line, compiled=False))
+        note(PinnedDraw(call.name, place.line, compiled=False))
         return stream
 
     def draw(self, call: KernelCall) -> Any:
@@ -59,7 +66,8 @@ class _LooseDraws(PhiloxDraws):
         if self.count.applies():
             # Selective checkpointing counts the ops of a recomputation, and did not see ours in forward.
             is_selective = isinstance(modes._get_current_dispatch_mode(), checkpoint._CachedTorchDispatchMode)
-            with modes._pop_mode_temporarily() if is_selective else nullcontext():
+            with modes._pop_mode_temporarily() if is_selective else nullcontext(), _refusing(call.name):
+                self.count.require_agreement(meshes_in((call.args, call.kwargs)))
                 return super().draw(call)
         self.count.refuse_if_cuda_was_restored(call.device)
         return call.run()
@@ -78,16 +86,23 @@ class _UnfusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         has_dropout = name in ATTENTIONS and draws_with(name, args, kwargs) and self._draws.count.applies()
-        with unfused_attention(name) if has_dropout else nullcontext():
+        if not has_dropout:
             return func(*args, **kwargs)
+        with unfused_attention(name), _refusing(name):
+            if name != "scaled_dot_product_attention":
+                return func(*args, **kwargs)
+            with paused():
+                self._draws.count.require_agreement(meshes_in((args, kwargs)))
+            return self._draws.attend(func, args, kwargs)
 
 
 @contextmanager
 def loose_draws(count: keys.Count, *, eager: bool) -> Iterator[None]:
     """A block whose uncompiled draws are taken from `count`."""
     mode = _LooseDraws(count)
-    # Dynamo would trace a function mode. Only a GPU has fused attention with dropout.
-    attention = _UnfusedAttention(mode) if eager and torch.cuda.is_initialized() else nullcontext()
+    # Dynamo would trace a function mode. Only a GPU has fused attention with dropout, or ranks to shard it.
+    is_needed = torch.cuda.is_initialized() or (distributed.is_available() and distributed.is_initialized())
+    attention = _UnfusedAttention(mode) if eager and is_needed else nullcontext()
     with replaced(_local, "mode", mode), attention, mode:
         yield
 

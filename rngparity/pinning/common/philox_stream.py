@@ -74,6 +74,20 @@ def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, 
     return result
 
 
+def _philox_at(state: Tensor, draw: int, positions: Tensor, dtype: torch.dtype, normal: bool) -> Tensor:
+    result = state.new_empty(positions.shape, dtype=dtype)
+    key, first = state.tolist() if state.is_cpu else state.unbind()
+    per_block, step = (
+        numbers_per_block(dtype),
+        _BLOCKS_AT_ONCE_ON_A_CPU if state.is_cpu else _BLOCKS_AT_ONCE_ON_A_GPU,
+    )
+    for part, at in zip(result.view(-1).split(step), positions.reshape(-1).split(step), strict=True):
+        words = torch.stack(block(key, first + draw, at // per_block), -1)
+        numbers = _numbers(words, dtype, normal).view(len(at), per_block)
+        part.copy_(numbers.gather(1, (at % per_block)[:, None])[:, 0])
+    return result
+
+
 # Inductor's caches know an op by its name alone, so the name changes with the code that lowers it.
 _LOWERING = (Path(__file__).parents[1] / "dynamo" / "inductor.py").read_bytes()
 _OVERLOAD = f"r{zlib.crc32(_LOWERING):08x}"
@@ -92,3 +106,15 @@ philox = getattr(torch.ops.rngparity.philox, _OVERLOAD)
 
 `state` holds the key and the offset of draw 0, as two int64s.
 """
+
+_NAME_AT = f"rngparity::philox_at.{_OVERLOAD}"
+torch.library.define(
+    _NAME_AT, "(Tensor state, int draw, Tensor positions, ScalarType dtype, bool normal) -> Tensor"
+)
+torch.library.impl(_NAME_AT, "default", torch.compiler.disable(_philox_at))
+torch.library.register_fake(
+    _NAME_AT, lambda state, draw, positions, dtype, normal: state.new_empty(positions.shape, dtype=dtype)
+)
+
+philox_at = getattr(torch.ops.rngparity.philox_at, _OVERLOAD)
+"""The same numbers, at these row-major positions of the draw."""

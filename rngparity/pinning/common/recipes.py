@@ -6,15 +6,16 @@ be bit-equal everywhere takes steps that round the same with and without fused m
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.pinning.common.philox_stream import philox, working_dtype
+from rngparity.pinning.common.philox_stream import philox, philox_at, working_dtype
 from rngparity.pinning.common.refusals import Unpinnable
+from rngparity.pinning.common.shards import Parts, positions
 from rngparity.tracing.catalogue import Arguments
 from rngparity.tracing.kernels import KernelCall
 
@@ -23,16 +24,20 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class PhiloxSource:
-    """The stream of one draw, and what the draw is to be."""
+    """The stream of one draw, and what the draw is to be. With `parts`, `shape` is that of a shard of it."""
 
     state: Any
     draw: int
     shape: Sequence[int]
     dtype: torch.dtype
     device: torch.device
+    parts: Parts = field(default_factory=dict)
 
     def numbers(self, dtype: torch.dtype, normal: bool = False) -> Any:
-        return philox(self.state.to(self.device), self.draw, self.shape, dtype, normal)
+        state = self.state.to(self.device)
+        if self.parts:
+            return philox_at(state, self.draw, positions(self.shape, self.parts, self.device), dtype, normal)
+        return philox(state, self.draw, self.shape, dtype, normal)
 
     def checked(self, result: Any, conditions: Any, message: str) -> Any:
         torch._assert_async(conditions.all(), message)

@@ -18,12 +18,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from rngparity.compat.patches import shared
+from rngparity.compat.patches import replaced, shared
 from rngparity.core.draws import Line
 from rngparity.pinning.common import eager_stream, recipes
 from rngparity.pinning.common.eager_stream import Layout, laid_out, layout_of
 from rngparity.pinning.common.refusals import Unpinnable, refusal
+from rngparity.pinning.common.shards import (
+    Parts,
+    attention_on_shard,
+    distributed_in,
+    on_shard,
+    refuse_dtensor_factory,
+)
 from rngparity.tracing.catalogue import ATTENTIONS
+from rngparity.tracing.flow import is_distributed
 from rngparity.tracing.kernels import DrawMode, KernelCall, OutOfSight
 
 Layouts = Sequence[Layout | None]
@@ -57,6 +65,10 @@ class EagerDraws(DrawMode):
         self.state, self._device = state, device
 
     def draw(self, call: KernelCall) -> Any:
+        if distributed_in((call.args, call.kwargs)):
+            if call.device.type != "cpu":
+                raise Unpinnable("DTensor moves a GPU's generator by itself; streams='philox' can pin it")
+            return on_shard(call, lambda local, _: self.draw(local))
         if call.device.type != self._device.type:
             raise Unpinnable(f"it draws on {call.device} for a result on {self._device}")
         kwargs = {name: None if name == "generator" else value for name, value in call.kwargs.items()}
@@ -71,15 +83,33 @@ class PhiloxDraws(DrawMode):
     def __init__(self, next_draw: Callable[[torch.device], tuple[Tensor, int]]) -> None:
         super().__init__()
         self._next_draw = next_draw
+        self.parts: Parts = {}  # of the shard on which the draws are made now
+
+    def on_parts(self, parts: Parts, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, "parts", parts):
+            return function(*args, **kwargs)
+
+    def attend(self, attention: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Attention's own decomposition would merge the batch with sharded heads."""
+        if not distributed_in((args, kwargs)):
+            return attention(*args, **kwargs)
+        return attention_on_shard(lambda parts, a, k: self.on_parts(parts, attention, *a, **k), args, kwargs)
 
     def stream(self, call: KernelCall) -> Tensor:
         if call.kernel.is_fused:
             raise Unpinnable(f"{call.name} draws inside its own kernel; streams='eager' can pin it")
-        source = recipes.PhiloxSource(*self._next_draw(call.device), *recipes.form_of(call), call.device)
+        source = recipes.PhiloxSource(
+            *self._next_draw(call.device), *recipes.form_of(call), call.device, self.parts
+        )
         stream: Tensor = recipes.stream_of(call.name, call.arguments, source)
         return stream
 
     def draw(self, call: KernelCall) -> Any:
+        if distributed_in((call.args, call.kwargs)):
+            return on_shard(call, lambda local, parts: self.on_parts(parts, self._draw_locally, local))
+        return self._draw_locally(call)
+
+    def _draw_locally(self, call: KernelCall) -> Any:
         stream, a = self.stream(call), call.arguments
         if call.name == "native_dropout":
             return _dropped(call, stream)
@@ -105,7 +135,9 @@ def register(kind: str, thing: Any) -> str:
 
 def _is_plain(leaf: Any) -> bool:
     is_strided = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
-    return is_strided and not torch._C._functorch.is_functorch_wrapped_tensor(leaf)
+    return (
+        is_strided and not is_distributed(leaf) and not torch._C._functorch.is_functorch_wrapped_tensor(leaf)
+    )
 
 
 def layouts_of(args: Any, kwargs: Any) -> Layouts:
@@ -146,6 +178,7 @@ class PinnedSite:
             return self._with_eagers(state, args, kwargs, layouts)
 
     def _with_philox(self, state: Tensor, args: Any, kwargs: Any) -> Any:
+        refuse_dtensor_factory([self.line])
         numbers = iter(self.draws)
         uneven = Unpinnable("it does not always make the same number of draws")
 
@@ -154,8 +187,11 @@ class PinnedSite:
                 raise uneven
             return state, number
 
-        with unfused_attention(self.op), PhiloxDraws(next_draw):
-            result = self.function(*args, **kwargs)
+        with unfused_attention(self.op), PhiloxDraws(next_draw) as draws:
+            is_attention = self.op == "scaled_dot_product_attention"
+            result = (
+                draws.attend(self.function, args, kwargs) if is_attention else self.function(*args, **kwargs)
+            )
         if next(numbers, None) is not None:
             raise uneven
         return result

@@ -12,14 +12,12 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 from rngparity.compat.patches import patched
-from rngparity.core.errors import UsageError
+from rngparity.core.errors import PinError, UsageError
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
 from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
 from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.tracing.catalogue import name_of
-from rngparity.tracing.fx_graphs import (
-    example,
-)
+from rngparity.tracing.fx_graphs import example
 from rngparity.tracing.kernels import default_generator, tensors_in
 
 Backend = Callable[..., Callable[..., Any]]
@@ -30,8 +28,11 @@ def wrapped_backends(backend: Any) -> Iterator[Any]:
     """The backend and those that it wraps, outermost first."""
     while backend is not None:
         yield backend
-        inner = getattr(backend, "__dict__", {})
-        backend = inner.get("_torchdynamo_orig_backend") or inner.get("compiler_fn")
+        inner = getattr(getattr(backend, "__self__", backend), "__dict__", {})  # DDPOptimizer's is a method
+        backend = next(
+            filter(None, map(inner.get, ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn"))),
+            None,
+        )
 
 
 def is_traced_by_dynamo() -> bool:
@@ -93,6 +94,8 @@ class PinningBackend:
                 "a backend sees graphs, not calls, so with streams='philox' it needs fullgraph=True; "
                 "rngparity.pin takes functions with graph breaks"
             )
+        if needs_one_graph and TracingContext.get().ddp_optimizer_ctx is not None:
+            raise PinError("DDPOptimizer splits the graph, and each part would take a key: use rngparity.pin")
         refuse_seeding(module)
         import_module("rngparity.pinning.dynamo.inductor")
         # nvFuser takes the key as a number, and reading it off a GPU would wait for the GPU.

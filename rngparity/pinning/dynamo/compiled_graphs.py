@@ -66,12 +66,14 @@ class CompiledGraph:
         return self.compiled.named_children()
 
     def __call__(self, *args: Any) -> Any:
+        if torch._guards.active_fake_mode() is not None:
+            return self._rehearse(args)
         note(self.pinned.summary)
         for draw in self.pinned.summary.draws if self.is_borrowed and may_be_recomputed() else ():
             raise refusal(draw.op, draw.line, _COMPILED_AND_CHECKPOINTED)
         if self.pinned.streams == "philox":
             with paused():
-                state = keys.state_for(self.pinned.draws, self.pinned.devices)
+                state = keys.state_for(self.pinned.draws, self.pinned.devices, meshes=self.pinned.meshes)
                 states = [state.to(device, non_blocking=True) for device in self.state_devices]
                 return self._run(args, states)
         refuse_under_capture()
@@ -87,6 +89,13 @@ class CompiledGraph:
         for generator, state in zip(generators, results[own:], strict=True):
             quiet_alias(generator).set_state(state)
         return results[:own]
+
+    def _rehearse(self, args: tuple[Any, ...]) -> Any:
+        """DDPOptimizer runs each part of a graph on fake tensors, to learn the strides of its results."""
+        forms = zip(self.pinned.examples.values(), self.state_devices, strict=True)
+        states = [torch.empty(each.shape, dtype=each.dtype, device=device) for each, device in forms]
+        results = self.compiled(*args, *states)
+        return results if self.pinned.streams == "philox" else results[: len(results) - len(states)]
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.

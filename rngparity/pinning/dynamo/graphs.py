@@ -11,9 +11,10 @@ from torch._dynamo.guards import install_guard
 from rngparity.pinning.common.eager_stream import lead_of
 from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw
 from rngparity.pinning.common.refusals import refusal
+from rngparity.pinning.common.shards import meshes_in
 from rngparity.pinning.common.sites import PinnedSite, layouts_of, pinned_call, register
 from rngparity.tracing.catalogue import name_of
-from rngparity.tracing.flow import memory_of
+from rngparity.tracing.flow import is_distributed, memory_of
 from rngparity.tracing.fx_graphs import (
     add_items,
     bodies_of,
@@ -79,6 +80,7 @@ class PinnedGraph:
 
     def __init__(self, module: fx.GraphModule, streams: str, fake_state: Callable[..., Tensor]) -> None:
         self.devices = list(dict.fromkeys(map(_device, _sites_in(module))))
+        self.meshes = meshes_in([example_arguments(_first_draw(node)) for node in _sites_in(module)])
         self.streams, self.examples = streams, {device: fake_state(device) for device in self.devices}
         self.module, self.draws = _copied(module) if self.devices else module, 0
         if self.devices:
@@ -146,7 +148,10 @@ class PinnedGraph:
 def guard_alignments(module: fx.GraphModule) -> None:
     """Recompile when an input that is drawn on comes with another alignment. Dynamo itself would not."""
     drawn_on = {
-        memory_of(t) for node in _sites_in(module) for t in tensors_in(example_arguments(node)) if t.is_cuda
+        memory_of(t)
+        for node in _sites_in(module)
+        for t in tensors_in(example_arguments(node))
+        if t.is_cuda and not is_distributed(t)
     }
     for node in module.graph.find_nodes(op="placeholder"):
         value, source = example(node), getattr(node, "_dynamo_source", None)

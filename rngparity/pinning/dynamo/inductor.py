@@ -7,7 +7,7 @@ unimplemented.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partialmethod
 from string import Template
 from typing import Any
@@ -28,6 +28,7 @@ from rngparity.pinning.common.philox_stream import (
     block,
     numbers_per_block,
     philox,
+    philox_at,
     working_dtype,
 )
 
@@ -153,8 +154,27 @@ def _writes_cpp(device: torch.device) -> bool:
 
 @register_lowering(philox, type_promotion_kind=None)
 def _lower(state: Any, draw: int, shape: Sequence[Any], dtype: torch.dtype, normal: bool) -> Any:
-    load, sizes = state.make_loader(), [sympy.sympify(size) for size in shape]
-    strides, working = ir.FlexibleLayout.contiguous_strides(sizes), working_dtype(dtype)
+    sizes = [sympy.sympify(size) for size in shape]
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+    return _pointwise(
+        state, draw, sizes, lambda at: ops.index_expr(sympy_dot(at, strides), torch.int64), dtype, normal
+    )
+
+
+@register_lowering(philox_at, type_promotion_kind=None)
+def _lower_at(state: Any, draw: int, positions: Any, dtype: torch.dtype, normal: bool) -> Any:
+    return _pointwise(state, draw, positions.get_size(), positions.make_loader(), dtype, normal)
+
+
+def _pointwise(
+    state: Any,
+    draw: int,
+    sizes: Sequence[Any],
+    position_of: Callable[[Any], Any],
+    dtype: torch.dtype,
+    normal: bool,
+) -> Any:
+    load, working = state.make_loader(), working_dtype(dtype)
     in_cpp = _writes_cpp(state.get_device())
 
     def unit_at(position: _Integer) -> Any:
@@ -164,7 +184,7 @@ def _lower(state: Any, draw: int, shape: Sequence[Any], dtype: torch.dtype, norm
         return _portable_unit(key, first + draw, position, working)
 
     def element(index: Sequence[Any]) -> Any:
-        position = _Integer(ops.index_expr(sympy_dot(index, strides), torch.int64))
+        position = _Integer(position_of(index))
         if not normal:
             unit = unit_at(position)
             unit = _below_one(unit if dtype == working else _rounded(unit, dtype), working)

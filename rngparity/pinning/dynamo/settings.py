@@ -1,17 +1,20 @@
 """How Dynamo is set while it compiles a frame of a pinned call."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo import trace_rules
 from torch._dynamo.variables import SkipFunctionVariable
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rngparity.compat.patches import patched, replaced
 from rngparity.generators.cuda import default_generators, quiet_alias
-from rngparity.pinning.common.refusals import refusal
+from rngparity.pinning.common.refusals import Unpinnable, refusal
+from rngparity.pinning.common.shards import attention_on_shard, distributed_in
+from rngparity.tracing.catalogue import draws_with
 from rngparity.tracing.fx_graphs import line_of
 
 _HANDLING_GENERATORS = (
@@ -34,6 +37,15 @@ def _rule(lookup: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return SkipFunctionVariable if _handles_generators(function) else lookup(function, *args, **kwargs)
 
 
+def _example(run_node: Any, tracer: Any, node: fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+    """DTensor has no rule for the unfused attention that dropout may need, so this runs on the shard."""
+    attention = torch.nn.functional.scaled_dot_product_attention
+    if node.target is attention and distributed_in((args, kwargs)) and draws_with(attention, args, kwargs):
+        with suppress(Unpinnable):  # the backend says so, with the line
+            return attention_on_shard(lambda _, args, kwargs: attention(*args, **kwargs), args, kwargs)
+    return run_node(tracer, node, args, kwargs, module)
+
+
 @contextmanager
 def pinning_settings(pins: int) -> Iterator[None]:
     """`pins` is how many pinned functions Dynamo has been given."""
@@ -46,7 +58,9 @@ def pinning_settings(pins: int) -> Iterator[None]:
         use_numpy_random_stream=True,  # or else NumPy's draws would become torch's
         skip_nnmodule_hook_guards=False,  # or else a hook that is added later would never run
     )
-    with changes, patched(trace_rules, "lookup_inner", _rule), ExitStack() as stack:
+    # Under DDPOptimizer, Dynamo would leave the call's dispatch mode on.
+    with changes, _disable_current_modes(), patched(trace_rules, "lookup_inner", _rule), ExitStack() as stack:
+        stack.enter_context(patched(torch._dynamo.utils, "run_node", _example))
         if generators := default_generators():  # a compile saves and restores them, which cuDNN must not see
             stack.enter_context(
                 replaced(torch.cuda, "default_generators", tuple(map(quiet_alias, generators)))
