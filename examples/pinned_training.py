@@ -70,7 +70,7 @@ def plot(panels: dict[str, Curves], path: Path) -> None:
     ).T
     for (top, bottom), (title, curves) in zip(columns, panels.items(), strict=True):
         first, reference = next(iter(curves.items()))
-        styles = cycle([("-", 4.5), ("--", 2.5), (":", 1.5)])
+        styles = cycle([("-", 4.5), ("--", 2.5), (":", 1.5), ("-.", 1.2), ("-", 0.6)])
         for (name, losses), (style, width) in zip(curves.items(), styles, strict=False):
             top.plot(losses, style, linewidth=width, label=name)
             bottom.plot([a - b for a, b in zip(losses, reference, strict=True)], style, linewidth=width)

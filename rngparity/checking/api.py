@@ -24,15 +24,17 @@ from rngparity.generators import checked_seed, guard
 from rngparity.judging.eager_failures import refusal_of
 from rngparity.pinning.common import keyed_blocks
 from rngparity.pinning.executors import as_executor, pinned
-from rngparity.properties import PROPERTIES
+from rngparity.properties import ACROSS_RANKS, ALL_PROPERTIES, PROPERTIES
 from rngparity.report.accepted import read_accepted
 from rngparity.report.report import Report
 from rngparity.report.results import ExecutorReport
 from rngparity.running.inputs import Inputs, copy_tensors, inputs_by_call
+from rngparity.running.ranks import Parallelism, RankFailure, gather, is_collective, world_size
 from rngparity.running.reference import Reference, failure_in_eager, reference_for
 from rngparity.workers.process import Worker
 
 with guard(None):  # these load Rich, which draws from Python's generator as it is imported
+    from rngparity.checking import collective
     from rngparity.checking.examination import CheckOptions, examine, obstacle, unexamined
     from rngparity.checking.mends import with_mends
     from rngparity.checking.remote import examine_remotely, is_remote
@@ -59,7 +61,8 @@ def check(
     """Check that executors keep their promises about the random numbers of `fn`.
 
     Arguments, parameters, gradients, buffers, captured variables, generators and compile caches are left as
-    they were.
+    they were. If `fn` holds DDP, FSDP2 or DTensors on several ranks, or "ranks" is among the properties, every
+    rank must call it, and all get the same verdict.
 
     Args:
         fn: A function or an `nn.Module`. It may take and return any pytree. What is compiled or pinned in
@@ -81,9 +84,13 @@ def check(
             those compiles, and advises none.
     """
     _require_plain_callable(fn)
-    names, seed = _properties(properties), checked_seed(seed)
+    parallelism = Parallelism.of(fn, args, kwargs)
+    names, seed = _properties(properties, parallelism), checked_seed(seed)
+    on_all = parallelism.has_several_ranks or (world_size() > 1 and any(n in ACROSS_RANKS for n in names))
     options = CheckOptions(names, seed, bool(require_eager), _timeout(timeout))
-    acceptances = () if accepted is None else tuple(read_accepted(accepted, list(PROPERTIES)))
+    if on_all and timeout is not None:
+        raise UsageError("timeout needs a worker process, which would be in no process group: leave it out")
+    acceptances = () if accepted is None else tuple(read_accepted(accepted, list(ALL_PROPERTIES)))
     with guard(None):  # a compiler may draw as it is imported
         chosen, unavailable = _executors(executors, fn)
     if _is_compiled(fn) and not any(executor.keeps_parts for executor in chosen):
@@ -93,28 +100,63 @@ def check(
         )
     if pin is not None:
         chosen = [pinned(executor, pin) for executor in chosen]
-    inputs: Sequence[Inputs] = inputs_by_call(args, kwargs)
+    others = tuple(name for name in ALL_PROPERTIES if name not in names)
+    report = Report(_name(fn), seed, names, {}, (), (), unavailable, acceptances, others)
 
-    reports: dict[str, ExecutorReport] = {}
+    def examine_all() -> None:
+        nonlocal report
+        inputs = inputs_by_call(args, kwargs)
+        report = _examined(report, fn, inputs, chosen, options, widen, try_mends)
+
+    if on_all:
+        collective.require_one_question(chosen, options, try_mends)
+    with parallelism.on_this_rank(is_collective=on_all):
+        try:
+            gather(examine_all) if on_all else examine_all()
+        except RankFailure as failure:
+            if failure.is_everywhere and failure.__cause__ is not None:
+                raise failure.__cause__ from failure.__cause__.__cause__
+            return replace(
+                report, executors={each.name: collective.failed(each, options, failure) for each in chosen}
+            )
+    return replace(report, notes=(*report.notes, collective.NOTE)) if on_all else report
+
+
+def _examined(
+    empty: Report,
+    fn: Callable[..., Any],
+    inputs: Sequence[Inputs],
+    chosen: Sequence[Executor],
+    options: CheckOptions,
+    widen: torch.dtype | None,
+    try_mends: bool,
+) -> Report:
+    names, reports = options.properties, dict[str, ExecutorReport]()
     with ExitStack() as stack:
         stack.enter_context(guard(None))
-        stack.enter_context(
-            replaced(keyed_blocks.local, "block", None)
-        )  # its variants need keys of their own
+        stack.enter_context(replaced(keyed_blocks.local, "block", None))  # variants need keys of their own
         progress_of = stack.enter_context(progress_bar(len(chosen) * len(names)))
         inputs = stack.enter_context(_widened(fn, inputs, widen))
-        may_fail = any(PROPERTIES[name].if_eager_fails for name in names)
-        reference = stack.enter_context(reference_for(fn, inputs, seed, may_fail=may_fail))
+        may_fail = any(ALL_PROPERTIES[name].if_eager_fails for name in names) and not is_collective()
+        reference = stack.enter_context(reference_for(fn, inputs, options.seed, may_fail=may_fail))
         misuse = _misuse(reference)
         worker = stack.enter_context(closing(Worker(simulated=simulator.is_installed())))
 
-        def examined(progress: Progress, executor: Executor, properties: Sequence[str]) -> ExecutorReport:
-            asked = replace(options, properties=properties)
+        def on_this_rank(progress: Progress, executor: Executor, asked: CheckOptions) -> ExecutorReport:
             if outcome := obstacle(reference, executor, asked):
                 return unexamined(executor, asked, outcome)
-            if is_remote(reference, executor, asked):
-                return examine_remotely(reference, executor, asked, progress, worker)
-            return examine(reference, executor, asked, progress)
+            if not is_remote(reference, executor, asked):
+                return examine(reference, executor, asked, progress)
+            if is_collective():
+                raise UsageError(
+                    f"{executor.name} would copy the program to CUDA: in a process group, put it there"
+                )
+            return examine_remotely(reference, executor, asked, progress, worker)
+
+        def examined(progress: Progress, executor: Executor, properties: Sequence[str]) -> ExecutorReport:
+            asked = replace(options, properties=properties)
+            own = partial(on_this_rank, progress, executor, asked)
+            return collective.on_all_ranks(executor, asked, own) if is_collective() else own()
 
         for executor in chosen:
             reports[executor.name] = examined(progress_of(executor.name), executor, names)
@@ -127,8 +169,7 @@ def check(
     notes = [*_notes(reference), *_bypass_notes(reference, chosen)]
     if widen is not None:
         notes.append(f"It was checked in {widen}, not in its own dtypes.")
-    others = tuple(name for name in PROPERTIES if name not in names)
-    report = Report(_name(fn), seed, names, reports, found, tuple(notes), unavailable, acceptances, others)
+    report = replace(empty, executors=reports, draws=found, notes=tuple(notes))
     if misuse is not None and not report.findings:
         raise failure_in_eager(misuse) from misuse
     return report
@@ -178,7 +219,10 @@ def assert_parity(
 def draws(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Draw]:
     """The draws of one eager call of `fn`, in program order. Nothing is left changed."""
     _require_plain_callable(fn)
-    with reference_for(fn, inputs_by_call(args, kwargs, calls=1), seed=0, first_mode_only=True) as reference:
+    with (
+        Parallelism.of(fn, args, kwargs).on_this_rank(is_collective=False),
+        reference_for(fn, inputs_by_call(args, kwargs, calls=1), seed=0, first_mode_only=True) as reference,
+    ):
         return list(reference.recording(reference.base).draws)
 
 
@@ -214,12 +258,13 @@ def _listed(given: Any, what: str) -> list[Any]:
     return items
 
 
-def _properties(given: Iterable[str] | None) -> tuple[str, ...]:
-    names = list(PROPERTIES) if given is None else _listed(given, "properties")
+def _properties(given: Iterable[str] | None, parallelism: Parallelism) -> tuple[str, ...]:
+    by_default = ALL_PROPERTIES if parallelism.has_several_ranks else PROPERTIES
+    names = list(by_default) if given is None else _listed(given, "properties")
     for name in names:
-        if not isinstance(name, str) or name not in PROPERTIES:
-            raise UsageError(unknown("property", name, PROPERTIES, "The properties"))
-    return tuple(name for name in PROPERTIES if name in names)
+        if not isinstance(name, str) or name not in ALL_PROPERTIES:
+            raise UsageError(unknown("property", name, ALL_PROPERTIES, "The properties"))
+    return tuple(name for name in ALL_PROPERTIES if name in names)
 
 
 def _timeout(given: Any) -> float | None:

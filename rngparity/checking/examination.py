@@ -18,7 +18,7 @@ from rngparity.core.verdicts import Cause, Status
 from rngparity.diagnosis.stream_recovery import has_eagers_outputs
 from rngparity.judging.property import needs_draws
 from rngparity.judging.result import PropertyResult, Topic
-from rngparity.properties import PROPERTIES
+from rngparity.properties import ALL_PROPERTIES
 from rngparity.report.findings import Finding
 from rngparity.report.progress import Progress
 from rngparity.report.results import ExecutorReport, Outcome
@@ -51,7 +51,7 @@ def obstacle(reference: Reference, executor: Executor, options: CheckOptions) ->
     """The outcome of every property, if running the executor would show nothing or must not be tried."""
     if reason := executor.refuses(reference.subject.fn):
         return Outcome(Status.SKIPPED, reasons=(reason,))
-    trial, properties = Trial(reference, executor), [PROPERTIES[name] for name in options.properties]
+    trial, properties = Trial(reference, executor), [ALL_PROPERTIES[name] for name in options.properties]
     if reference.failure is not None:
         return None  # `check` has raised, unless some property can judge such a program
     if all(needs_draws in each.needs for each in properties) and (reason := needs_draws(trial)):
@@ -121,11 +121,13 @@ def examine(
     outcomes: dict[str, Outcome] = {}
     results: dict[str, PropertyResult] = {}
     earlier: list[tuple[Topic, Finding]] = []
-    for name in sorted(options.properties, key=lambda name: PROPERTIES[name].topic is Topic.ARITHMETIC):
-        result = results[name] = PropertyResult(trial, name, PROPERTIES[name].topic, device, tuple(earlier))
-        PROPERTIES[name].judge(trial, result)
+    for name in sorted(options.properties, key=lambda name: ALL_PROPERTIES[name].topic is Topic.ARITHMETIC):
+        result = results[name] = PropertyResult(
+            trial, name, ALL_PROPERTIES[name].topic, device, tuple(earlier)
+        )
+        ALL_PROPERTIES[name].judge(trial, result)
         outcomes[name] = result.outcome()
-        earlier += [(PROPERTIES[name].topic, finding) for finding in outcomes[name].findings]
+        earlier += [(ALL_PROPERTIES[name].topic, finding) for finding in outcomes[name].findings]
         progress.finished(name, outcomes[name])
 
     findings = [finding for _, finding in earlier]

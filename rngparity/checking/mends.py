@@ -7,7 +7,7 @@ from rngparity.backends.executor import Executor
 from rngparity.core.verdicts import Cause
 from rngparity.judging.result import Topic
 from rngparity.pinning.executors import pinned
-from rngparity.properties import PROPERTIES
+from rngparity.properties import ALL_PROPERTIES
 from rngparity.report.findings import Finding
 from rngparity.report.results import ExecutorReport, Outcome
 
@@ -50,7 +50,7 @@ def _may_lie_in_torchs_streams(finding: Finding) -> bool:
 
 def _is_cured(property: str, retried: Outcome, mended: Executor) -> bool:
     """Where eager's numbers were asked for, stable ones of another kind are no mend."""
-    needs_eagers = PROPERTIES[property].topic is Topic.EAGERS_STREAMS
+    needs_eagers = ALL_PROPERTIES[property].topic is Topic.EAGERS_STREAMS
     return retried.status.is_ok and (mended.matches_eager or not needs_eagers)
 
 

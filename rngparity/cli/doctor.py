@@ -8,6 +8,8 @@ from pathlib import Path
 from rngparity.cli.common import CLEAN, FINDINGS
 from rngparity.core.verdicts import Status
 
+_TRIED_ON_CUDA = ("inductor",)
+
 
 def declare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -29,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     show("GPU", _device())
     print()
     failures = 0
-    for name in *BUILT_IN, "inductor+cuda":
+    for name in *BUILT_IN, *(f"{name}+cuda" for name in BUILT_IN if name in _TRIED_ON_CUDA):
         if reason := unavailable_reason(name):
             show(name, f"unavailable: {reason}")
         elif options.quick or not BUILT_IN[name.removesuffix("+cuda")].listed:

@@ -10,6 +10,7 @@ from torch import Tensor, strided
 from rngparity.running.reference import Reference
 from rngparity.running.subject import Conditions, Run, Subject, cotangent, gradient_name
 from rngparity.running.variants import Grad
+from rngparity.tracing.flow import local_of
 
 _STEPS = (1e-1, 1e-2, 1e-3)
 
@@ -46,7 +47,7 @@ class SlopeTest:
             if gradient is not None and tensor.layout == strided:  # a sparse input cannot be shifted
                 change = gradient - other.gradients[gradient_name(name)]
                 if _rms(change) > 1e-3 * _rms(gradient) > 0:
-                    direction[name] = change * ((_rms(tensor) or 1.0) / _rms(change))
+                    direction[name] = change * ((_rms(local_of(tensor)) or 1.0) / _rms(change))
                     slope += _dot(gradient, direction[name])
                     scale += _dot(change, direction[name]) / 2
         if not scale or not math.isfinite(slope + scale):

@@ -22,8 +22,8 @@ from rngparity.compat.patches import patched, setting, shared
 from rngparity.core.wording import describe
 from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
-from rngparity.tracing.flow import is_dense
-from rngparity.tracing.kernels import KernelCall, tensors_in
+from rngparity.tracing.flow import is_dense, local_of
+from rngparity.tracing.kernels import KernelCall, tensors_in, wraps_local_tensors
 
 
 class NoReference(Exception):
@@ -105,10 +105,12 @@ class Float64(TorchDispatchMode):
 
     def wide(self, tensor: Tensor) -> Tensor:
         """The tensor as the reference has it."""
-        twin = self._twin(tensor)
+        twin = self._twin(tensor := local_of(tensor))
         return tensor.detach().to(wide_dtype(tensor.dtype)) if twin is None else twin
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if wraps_local_tensors(types):
+            return NotImplemented
         kwargs = kwargs or {}
         if self.failure is not None or _only_describes_memory(op):
             return op(*args, **kwargs)

@@ -22,7 +22,7 @@ from rngparity.running.inputs import Inputs
 from rngparity.running.reference import Context, Reference
 from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject, Values, frozen, gradient_name
 from rngparity.running.variants import Grad
-from rngparity.tracing.flow import is_dense
+from rngparity.tracing.flow import is_dense, local_of
 from rngparity.tracing.kernels import KernelDraw
 from rngparity.tracing.replay import Replay, StreamSource
 
@@ -40,9 +40,9 @@ def vary(arguments: Iterable[Tensor], parameters: Iterable[Tensor], variation: i
     if variation:
         generator = torch.Generator().manual_seed(variation)
         for tensor in arguments:
-            _vary(tensor, generator, shuffle=variation % 2 == 0)
+            _vary(local_of(tensor), generator, shuffle=variation % 2 == 0)
         for tensor in parameters:
-            _vary(tensor, generator, shuffle=False)
+            _vary(local_of(tensor), generator, shuffle=False)
 
 
 def _vary(tensor: Tensor, generator: torch.Generator, shuffle: bool) -> None:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rngparity.compare.distance import Distance, distance, last_place, size
 from rngparity.core.blame import Raised
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
+from rngparity.tracing.kernels import wraps_local_tensors
 
 _SUMMING_PARTS = (
     "mm", "mv", "dot", "matmul", "linear", "conv", "norm", "attention", "transformer", "avg_pool", "upsample",
@@ -110,6 +111,8 @@ class Jitter(TorchDispatchMode):
         self._multipliers = {size: random.Random(salt).getrandbits(8 * size - 3) * 4 + 2 for size in _BITS}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if wraps_local_tensors(types):
+            return NotImplemented
         kind, kwargs = _rounding_of(op), kwargs or {}
         if kind is _Rounding.EXACT:
             return op(*args, **kwargs)

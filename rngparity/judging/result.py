@@ -14,6 +14,7 @@ from rngparity.report.accuracy import Accuracy
 from rngparity.report.findings import Explanation, Finding
 from rngparity.report.limits import DetectionLimits
 from rngparity.report.results import Outcome
+from rngparity.running.ranks import RankFailure
 from rngparity.running.trial import Crash, OverBudget, Trial
 
 
@@ -150,7 +151,7 @@ class PropertyResult:
             yield
         except OverBudget as crash:
             self.doubts(str(crash))
-        except Crash as crash:
+        except (Crash, RankFailure) as crash:
             self._reasons[Status.ERROR].append(str(crash))
         except Raised as raised:
             self.doubts(f"with another seed or other streams, eager itself raises {raised}")

@@ -1,12 +1,13 @@
 """A function that an executor has compiled with pinned draws."""
 
+import inspect
 import itertools
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,6 +26,8 @@ from rngparity.pinning.common import keys
 from rngparity.pinning.common.keyed_blocks import refuse_eager_streams
 from rngparity.pinning.common.loose_draws import paused
 from rngparity.pinning.common.philox_calls import philox_call
+from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED
+from rngparity.pinning.common.rows.following import following_rows
 from rngparity.pinning.dynamo.backend import backend_of_pin, pinning_compiles
 from rngparity.pinning.dynamo.compiled_parts import pinning_compiled_parts
 from rngparity.pinning.dynamo.settings import pinning_settings
@@ -120,6 +123,7 @@ class PinnedFunction:
     def __init__(self, fn: Callable[..., Any], executor: Executor, streams: str, *, is_shared: bool) -> None:
         global _pins
         self._executor, self._streams, self._serial = executor, streams, next(_serials)
+        self._fn = fn
         self._is_step = isinstance(fn, Method) and fn.is_step
         self._by_graph = _GraphByGraph(executor.compile)
         self.jitted: Any = None
@@ -171,11 +175,29 @@ class PinnedFunction:
         with (
             stance(eager and is_philox),
             philox_call(self._serial, eager=eager, is_step=self._is_step) if is_philox else keys.set_aside(),
-            nullcontext() if is_philox else paused(),
+            self._following_rows(args, kwargs) if is_philox else paused(),
         ):
             if self._front_end == "thunder":
                 return self._run_in_thunder(args, kwargs)
             return self._run(*args, **kwargs) if eager and is_philox else self._run_in_dynamo(args, kwargs)
+
+    def _following_rows(self, args: Any, kwargs: Any) -> AbstractContextManager[None]:
+        if (count := keys.current_count()) is None or count.part is None:
+            return nullcontext()
+        if self._front_end == "thunder":
+            raise PinError(f"cannot pin this call: {NOT_FOLLOWED}")
+        for_compiler = self._front_end == "dynamo"
+        return following_rows(count.part, self._parameters, args, kwargs, for_compiler=for_compiler)
+
+    @cached_property
+    def _parameters(self) -> list[str]:
+        """The names of the positional parameters."""
+        fn = self._fn.module if isinstance(self._fn, nn.parallel.DistributedDataParallel) else self._fn
+        function = partial(fn.function, None) if isinstance(fn, Method) else getattr(fn, "forward", fn)
+        if inspect.isbuiltin(function):
+            return []
+        parameters = inspect.signature(function).parameters.values()
+        return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
     def _run_in_dynamo(self, args: Any, kwargs: Any) -> Any:
         with around_compiles(partial(pinning_settings, _pins)), pinning_compiled_parts(self._streams):

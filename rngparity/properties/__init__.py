@@ -1,5 +1,7 @@
 """The promises that are checked, one file for each. They know no particular executor, nor one another."""
 
+from collections import ChainMap
+
 from rngparity.properties import (
     backward,
     distribution,
@@ -7,6 +9,7 @@ from rngparity.properties import (
     fresh,
     independence,
     outputs,
+    ranks,
     replay,
     requires_grad,
     segmentation,
@@ -26,3 +29,7 @@ _IN_REPORT_ORDER = (
     values.PROPERTY,
 )
 PROPERTIES = {each.name: each for each in _IN_REPORT_ORDER}
+"""Those of one process."""
+ACROSS_RANKS = {ranks.PROPERTY.name: ranks.PROPERTY}
+"""Naming one makes a check collective, and a collective check has them by default."""
+ALL_PROPERTIES = ChainMap(ACROSS_RANKS, PROPERTIES)

@@ -22,15 +22,16 @@ from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
 from rngparity.running.bystanders import Bystanders
 from rngparity.running.histories import Histories
-from rngparity.running.inputs import require_covered_device, require_local
+from rngparity.running.inputs import require_covered_device, require_found
 from rngparity.running.python_state import PythonState
-from rngparity.tracing.flow import is_dense, memory_of
+from rngparity.tracing.flow import is_dense, local_of, memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
 from rngparity.tracing.recording import generator_name
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     """All the memory behind a tensor. Writing to it does not disturb the tensor's version counter."""
+    tensor = local_of(tensor)
     if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return tensor.data
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
@@ -183,7 +184,7 @@ class CapturedState:
         if id(tensor) in self.tensors or tensor.is_meta:
             return
         require_covered_device(tensor.device, "the function uses a tensor")
-        require_local(tensor, "the function uses")
+        require_found(tensor)
         if not tensor.is_leaf:
             self._histories.cut_later(tensor)
         grad = tensor.grad if tensor.is_leaf else None

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rngparity.compat.collectives import is_without_other_ranks
 from rngparity.core.errors import ProgramError, UsageError
 from rngparity.core.trees import map_tensors, tensors_of
 from rngparity.generators import guard
@@ -25,11 +26,12 @@ def require_covered_device(device: torch.device, what: str) -> None:
         )
 
 
-def require_local(tensor: Tensor, what: str) -> None:
-    if is_distributed(tensor):
+def require_found(tensor: Tensor) -> None:
+    """A program's collectives would be run as often as this rank alone decides."""
+    if is_distributed(tensor) and not is_without_other_ranks():
         raise ProgramError(
-            f"{what} a DTensor, as under FSDP2 or tensor parallelism, which check does not cover: "
-            "check the model before it is sharded"
+            "the function uses a DTensor that could not be found beforehand: check the module that holds it, or "
+            "pass it as an argument"
         )
 
 
@@ -38,7 +40,6 @@ def inputs_by_call(args: Any, kwargs: Any, calls: int = VARYING_CALLS) -> list[I
     inputs = _inputs_by_call(args, kwargs, calls)
     for tensor in tensors_of(inputs):
         require_covered_device(tensor.device, "an argument is a tensor")
-        require_local(tensor, "an argument is")
     return inputs
 
 

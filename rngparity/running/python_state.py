@@ -116,6 +116,10 @@ class PythonState:
                 self._seen[id(thing)] = thing
                 waiting.extend(self._enter(thing))
 
+    @property
+    def reached(self) -> list[Any]:
+        return list(self._seen.values())
+
     def restore(self) -> None:
         for undo in self._undo:
             undo()

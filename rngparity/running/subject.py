@@ -21,6 +21,7 @@ from rngparity.generators.cuda import default_generators
 from rngparity.running.captured_state import CapturedState, SavedTensor
 from rngparity.running.inputs import Inputs, copy_tensors
 from rngparity.running.variants import Grad
+from rngparity.tracing.flow import is_distributed, local_of
 
 Values = dict[str, Tensor]
 States = list[tuple[object, object]]
@@ -79,6 +80,7 @@ class Conditions:
 def frozen(value: Any) -> Tensor:
     """An output as a dense CPU tensor that nothing else can write to."""
     if isinstance(value, Tensor):
+        value = local_of(value)
         dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()
         return dense.detach().to("cpu", copy=True)
     value = sorted(map(repr, value)) if isinstance(value, Set) else value
@@ -212,7 +214,7 @@ class Subject:
         for name, parameter in leaves.items():
             parameter.requires_grad_(with_grad)
             if name in conditions.shifts:
-                parameter.data.add_(conditions.shifts[name].to(parameter))
+                local_of(parameter.data).add_(conditions.shifts[name].to(local_of(parameter)))
         names = {id(t): name for name, t in self.named_inputs(self.inputs[conditions.call]).items()}
 
         def finish(original: Tensor, copy: Tensor) -> Tensor:
@@ -222,7 +224,7 @@ class Subject:
                 )
             name = names[id(original)]
             if name in conditions.shifts:
-                copy = copy + conditions.shifts[name].to(copy)
+                copy = _shifted(copy, conditions.shifts[name])
             written_unseen = name in self.written_inputs and conditions.grad is Grad.NO_GRAD  # by autograd
             if not with_grad or written_unseen or not self._wants_grad(original):
                 return copy
@@ -233,10 +235,18 @@ class Subject:
         return copy_tensors(self.inputs[conditions.call], finish), leaves
 
 
+def _shifted(copy: Tensor, shift: Tensor) -> Tensor:
+    if not is_distributed(copy):
+        return copy + shift.to(copy)
+    local_of(copy).add_(shift.to(local_of(copy)))
+    return copy
+
+
 def _gradients(
     outputs: dict[str, Any], leaves: dict[str, Tensor], context: Callable[[], AbstractContextManager[Any]]
 ) -> Values:
     roots = {name: out for name, out in outputs.items() if isinstance(out, Tensor) and out.requires_grad}
+    roots = {name: out.to_local() if is_distributed(out) else out for name, out in roots.items()}  # type: ignore[attr-defined]
     if not roots:
         return {}
     cotangents = [cotangent(name, root) for name, root in roots.items()]

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from rngparity import simulator
 from rngparity.compat.patches import patched
@@ -23,6 +24,8 @@ from rngparity.core.draws import Line
 from rngparity.core.portable import uniform_like
 from rngparity.generators import NUMPY_GLOBAL
 from rngparity.tracing.catalogue import Given, name_of
+from rngparity.tracing.flow import local_of
+from rngparity.tracing.kernels import wraps_local_tensors
 
 _NUMPY_FUNCTIONS = [n for n in np.random.mtrand.__all__ if n.islower() and not n.endswith("bit_generator")]
 _METHODS_OF_OWNERS = frozenset({"_call_impl", "forward", "step", "zero_grad", "train"})
@@ -57,7 +60,9 @@ class CallTracker(TorchFunctionMode):
         if self.current is not None:
             return func(*args, **kwargs)
         self._count += 1
-        self.current = TorchCall(self._count, name_of(func), func, Given(args, kwargs))
+        has_wrappers = wraps_local_tensors(map(type, (*args, *kwargs.values())))
+        given = Given(*tree_map(local_of, (args, kwargs))) if has_wrappers else Given(args, kwargs)
+        self.current = TorchCall(self._count, name_of(func), func, given)
         if self.current.name in self._READS_VALUES:
             self.read_by_python.append(args[0])
         try:

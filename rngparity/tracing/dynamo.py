@@ -12,6 +12,7 @@ from torch._dynamo.output_graph import OutputGraph
 from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import own_code
 from rngparity.core.draws import Exposure, ObservedDraw
+from rngparity.tracing.flow import local_of
 from rngparity.tracing.fx_graphs import expose, is_call
 
 
@@ -68,7 +69,8 @@ def observing(exposure: Exposure | None) -> Iterator[Observation]:
             current.graphs.append(graph)
             current.extras += exposed.added
             current.observed_draws += [
-                (site, None if at is None else extras[at].detach().clone()) for site, at in exposed.sites
+                (site, None if at is None else local_of(extras[at]).detach().clone())
+                for site, at in exposed.sites
             ]
             return results[:own] if exposed.added else results
 

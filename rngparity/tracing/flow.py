@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from rngparity.tracing.catalogue import name_of
-from rngparity.tracing.kernels import tensors_in
+from rngparity.tracing.kernels import is_seeded, tensors_in, wraps_local_tensors
 
 _NOTHING: frozenset[int] = frozenset()
 BACKWARD = frozenset({-1})
@@ -22,12 +22,42 @@ def in_backward() -> bool:
 
 def memory_of(tensor: Tensor) -> int:
     """One number for a tensor and all its views."""
+    tensor = local_of(tensor)
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
 
 
 def is_distributed(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> Any:
+    """What this rank holds of a DTensor, or the result of a collective. Anything else is given back."""
+    while wraps_local_tensors([type(tensor)]):
+        tensor = tensor._local_tensor if is_distributed(tensor) else tensor.trigger_wait()
+    return tensor
+
+
+class Shard(NamedTuple):
+    """Which part of a DTensor a rank holds.
+
+    Attributes:
+        among: The ranks of its mesh, and which of the partial results this is, if it holds such.
+        which: The rank's coordinates in those dimensions of the mesh that shard it.
+    """
+
+    among: tuple[tuple[int, ...], tuple[int, ...]]
+    which: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Shard":
+        mesh = tensor.device_mesh
+        placed = list(zip(mesh.get_coordinate() or (), tensor.placements, strict=False))
+        with _disable_current_modes():
+            ranks = tuple(mesh.mesh.flatten().tolist())
+        partial = tuple(at for at, placement in placed if placement.is_partial())
+        which = tuple(at for at, each in placed if not (each.is_partial() or each.is_replicate()))
+        return cls((ranks, partial), which)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -46,6 +76,7 @@ class Flow(TorchDispatchMode):
     Attributes:
         escaped: Draws that Python read. They can steer anything that follows.
         pending: Set from within an op that draws: the draw, and any tensor beside the result that it fills.
+        shard: That of the DTensor on which a draw is about to be made.
     """
 
     supports_higher_order_operators = True
@@ -55,6 +86,7 @@ class Flow(TorchDispatchMode):
         self.escaped = _NOTHING
         self.pending: tuple[frozenset[int], list[Tensor]] = (_NOTHING, [])
         self.ops = 0
+        self.shard: Shard | None = None
         self._on_outside_tensor = on_outside_tensor
         self._sources: dict[int, frozenset[int]] = {}
         self._made_here: set[int] = set()
@@ -72,11 +104,14 @@ class Flow(TorchDispatchMode):
         self._made_here.update(map(memory_of, tensors))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops += 1
         inputs = tensors_in((args, kwargs))
         for tensor in inputs:
-            if memory_of(tensor) not in self._made_here and tensor._cdata not in self._results:
+            if memory_of(tensor) not in self._made_here and local_of(tensor)._cdata not in self._results:
                 self._on_outside_tensor(tensor)
+        if wraps_local_tensors(types):
+            self.shard = next(map(Shard.of, filter(is_distributed, inputs)), None) if is_seeded(op) else None
+            return NotImplemented
+        self.ops += 1
         result = op(*args, **(kwargs or {}))
 
         (drawn, filled), self.pending = self.pending, (_NOTHING, [])

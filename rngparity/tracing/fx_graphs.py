@@ -205,7 +205,9 @@ def count_draws(node: fx.Node) -> int:
 
 
 def line_of(node: fx.Node) -> Line | None:
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    """The innermost, short of the function modes that the call went through."""
+    trace = (node.meta.get("stack_trace") or "").partition(", in __torch_function__")
+    frames = re.findall(r'File "(.*)", line (\d+)', trace[0])[: -1 if trace[1] else None]
     return Line(frames[-1][0], int(frames[-1][1])) if frames else None
 
 

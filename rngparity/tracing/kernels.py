@@ -1,7 +1,7 @@
 """Finding the ATen kernels that draw, as they run on real or fake tensors."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,11 @@ from rngparity.tracing.catalogue import KERNELS, NEVER_DRAW, RandomKernel, canon
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def wraps_local_tensors(types: Iterable[type]) -> bool:
+    """A mode that gives such an op back, as `NotImplemented`, gets the ops on this rank's own tensors."""
+    return any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -209,6 +214,7 @@ class DrawMode(TorchDispatchMode):
     """Hands each kernel that draws to `draw`, and every other op to `other`."""
 
     supports_higher_order_operators = True
+    sees_dtensors = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -230,6 +236,8 @@ class DrawMode(TorchDispatchMode):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.sees_dtensors and wraps_local_tensors(types):
+            return NotImplemented
         call = KernelCall(op, args, kwargs or {})
         if not self.may_draw(op):
             return self.other(call)
@@ -264,6 +272,8 @@ class Interceptor(DrawMode):
     Attributes:
         hosts: The custom ops inside which a kernel drew.
     """
+
+    sees_dtensors = False
 
     def __init__(
         self, on_draw: Callable[[KernelDraw], None], enters: Callable[[OpOverload], bool] = lambda op: False

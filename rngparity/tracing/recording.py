@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -13,7 +15,7 @@ from rngparity.core.draws import UNSEEN, Draw, Line
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given
-from rngparity.tracing.flow import BACKWARD, Flow, in_backward
+from rngparity.tracing.flow import BACKWARD, Flow, Shard, in_backward
 from rngparity.tracing.kernels import (
     Interceptor,
     KernelCall,
@@ -26,6 +28,13 @@ from rngparity.tracing.kernels import (
     tensors_in,
 )
 
+_DTENSOR_API = str(Path(torch.__file__).parent / "distributed/tensor/_api.py")
+
+
+def is_dtensor_factory(stack: Iterable[Line | None]) -> bool:
+    """`torch.distributed.tensor.rand` and its like draw on a plain tensor, whose place is not known."""
+    return any(line is not None and line.file == _DTENSOR_API for line in islice(stack, 2))
+
 
 @dataclass(frozen=True)
 class RecordedKernel:
@@ -35,6 +44,7 @@ class RecordedKernel:
     kernel: KernelCall
     call: TorchCall
     stack: tuple[Line, ...]
+    shard: Shard | None = None
 
     @property
     def is_checkpointed(self) -> bool:
@@ -171,7 +181,10 @@ class Recorder:
         )
         dtype = results[0].dtype if results else None
         draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
-        self.recording.kernels[draw.index] = RecordedKernel(draw, kernel.detached(), call, place.stack)
+        self.recording.kernels[draw.index] = RecordedKernel(
+            draw, kernel.detached(), call, place.stack, self.flow.shard
+        )
+        self.flow.shard = None
         self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])
 
     def _notice_jump(self, state: bytes) -> None:

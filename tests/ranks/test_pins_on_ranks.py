@@ -211,7 +211,3 @@ def test_what_cannot_be_placed_is_refused():
     partial = DTensor.from_local(torch.full((4,), 0.2), square()["data"], [Partial()])
     with pytest.raises(PinError, match="holds partial results"):
         pin(torch.bernoulli, "eager", "philox")(partial)
-    with pytest.raises(rngparity.ProgramError, match="uses a DTensor"):
-        rngparity.check(
-            fully_shard(Stack(4), mesh=square()["data"]), torch.ones(2, 4), executors=["aot_eager"]
-        )

@@ -11,6 +11,7 @@ import torch
 
 from rngparity.backends.stream_models import PIN_KEY_LIMIT
 from rngparity.core.errors import PinError
+from rngparity.pinning.common.rows.batch_part import BatchPart
 
 
 def key_of(integers: Sequence[int]) -> int:
@@ -38,12 +39,14 @@ class KeyedBlock:
     """One entry into `keyed`.
 
     Attributes:
+        part: Its rows, if they are fewer than the whole batch's.
         backward_pass: The one in which it was entered, or -1.
         calls: Its pinned calls that drew.
     """
 
     key: int
     draw: int = 0
+    part: BatchPart | None = None
     backward_pass: int = field(default_factory=torch._C._current_graph_task_id)
     calls: list[_ForwardCall] = field(default_factory=list)
 
@@ -74,6 +77,10 @@ class Recomputation:
     first: int
     repeated: dict[int, list[int]] = field(default_factory=dict)
 
+    @property
+    def part(self) -> BatchPart | None:
+        return self.block.part
+
     def for_backward(self) -> "Recomputation":
         done = self.repeated.get(torch._C._current_graph_task_id(), ())
         return Recomputation(self.block, max([self.first, *(position + 1 for position in done)]))
@@ -94,7 +101,7 @@ class Recomputation:
                 "inside the function that is recomputed"
             )
         repeated.append(found[0])
-        return KeyedBlock(calls[found[0]].key, calls[found[0]].draw)
+        return KeyedBlock(calls[found[0]].key, calls[found[0]].draw, self.part)
 
 
 class _BlockLocal(threading.local):

@@ -21,6 +21,7 @@ from rngparity.pinning.common import bookmarks
 from rngparity.pinning.common.bookmarks import CudaMarks, CudaNudges
 from rngparity.pinning.common.keyed_blocks import block_for
 from rngparity.pinning.common.refusals import refuse_under_capture
+from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED, BatchPart
 from rngparity.pinning.common.shards import require_one_place
 from rngparity.tracing.kernels import default_generator
 
@@ -97,10 +98,13 @@ class Count:
             pinned calls inside it take their own.
         is_following: It is that of code in backward, which draws from the Philox stream only after it has put
             the generator where the call had it.
+        part: The rows of its keyed block.
     """
 
-    def __init__(self, *, is_step: bool = False, forward: "Count | None" = None) -> None:
-        self.is_step, self.is_following = is_step, forward is not None
+    def __init__(
+        self, part: BatchPart | None, *, is_step: bool = False, forward: "Count | None" = None
+    ) -> None:
+        self.part, self.is_step, self.is_following = part, is_step, forward is not None
         self._positions: dict[int, Position] = {} if forward is None else forward._positions
         self._position: Position | None = None
         self._agreed: set[tuple[Hashable, int]] = set()
@@ -206,10 +210,17 @@ def take(
     devices: Iterable[torch.device] = (),
     count: Count | None = None,
     meshes: Iterable[Hashable] = (),
+    has_rows: bool = False,
 ) -> tuple[int, int]:
-    """The key, and the first of so many offsets. Outside a pinned call this is a call of its own."""
+    """The key, and the first of so many offsets. Outside a pinned call this is a call of its own.
+
+    Args:
+        has_rows: The caller sees to the rows of a keyed block.
+    """
     devices, count = list(devices), count or _local.count
     with nullcontext(count) if count is not None and count.applies() else counting(None) as count:
+        if draws and count.part is not None and not has_rows:
+            raise PinError(f"cannot pin a draw: {NOT_FOLLOWED}")
         count.require_agreement(meshes)
         position = count.take(draws, devices)
     for device in devices if position.seed is not None else ():
@@ -270,7 +281,7 @@ def set_aside() -> Iterator[None]:
 def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
     """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
     block = block_for(owner)
-    count = Count(is_step=is_step and block is None)
+    count = Count(block and block.part, is_step=is_step and block is None)
     with set_aside(), _open(count):
         if block is None:
             if not is_step:
@@ -288,9 +299,9 @@ def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
 
 
 @contextmanager
-def recounting(start: Position | Tensor, *, is_step: bool = False) -> Iterator[Count]:
+def recounting(start: Position | Tensor, part: BatchPart | None, *, is_step: bool = False) -> Iterator[Count]:
     """A count from a given place, as for a recomputation. It leaves the generator as it was."""
-    count = Count(is_step=is_step)
+    count = Count(part, is_step=is_step)
     with _Shared.lock:
         before, resting = torch.default_generator.get_state(), _Shared.resting
     try:
@@ -312,6 +323,6 @@ def recounting(start: Position | Tensor, *, is_step: bool = False) -> Iterator[C
 @contextmanager
 def following(forward: Count) -> Iterator[Count]:
     """A count for code that a call has left for backward to run."""
-    count = Count(is_step=forward.is_step, forward=forward)
+    count = Count(forward.part, is_step=forward.is_step, forward=forward)
     with _open(count):
         yield count

@@ -1,7 +1,7 @@
 """Under "philox", the draws that no compiler holds: all of eager's, and those between Dynamo's graphs."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,8 @@ from rngparity.compat.patches import replaced
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.ledger import PinnedDraw, note
 from rngparity.pinning.common.refusals import Unpinnable, refusal, without_draws
+from rngparity.pinning.common.rows.batch_part import BatchPart
+from rngparity.pinning.common.rows.following import current_flow
 from rngparity.pinning.common.shards import meshes_in, refuse_dtensor_factory
 from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
 from rngparity.tracing.calls import current_place
@@ -50,8 +52,14 @@ class _LooseDraws(PhiloxDraws):
     def __exit__(self, *_: object) -> None:
         modes._pop_mode()
 
-    def _take(self, device: torch.device) -> tuple[Tensor, int]:
-        return keys.state_for(1, [device], count=self.count), 0
+    def _take(self, call: KernelCall, shape: Sequence[int]) -> tuple[Tensor, int]:
+        key, draw = keys.take(1, [call.device], count=self.count, has_rows=True)
+        span: Sequence[int] = ()
+        if (part := self.count.part) is not None:
+            flow = current_flow(part)
+            sweeps = flow.sweeps_of_next_draw(shape, call.name, current_place().line) if flow else None
+            span = part.span(key, draw, sweeps)
+        return torch.tensor([key, draw, *span], dtype=torch.int64, device="cpu"), 0
 
     def stream(self, call: KernelCall) -> Tensor:
         stream, place = super().stream(call), current_place()
@@ -125,10 +133,10 @@ def paused() -> Iterator[None]:
 
 
 @contextmanager
-def recounted(start: keys.Position) -> Iterator[None]:
+def recounted(start: keys.Position, part: BatchPart | None) -> Iterator[None]:
     """Within a call, a block with a count of its own."""
     with (
-        keys.recounting(start) as count,
+        keys.recounting(start, part) as count,
         replaced(_local.mode, "count", count) if _local.mode else nullcontext(),
     ):
         yield

@@ -21,6 +21,7 @@ from rngparity.compat.patches import replaced, shared
 from rngparity.pinning.common import keyed_blocks, keys
 from rngparity.pinning.common.keyed_blocks import KeyedBlock, Recomputation
 from rngparity.pinning.common.loose_draws import active_count, loose_draws, paused
+from rngparity.pinning.common.rows.following import is_watching, watching
 
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
 if not hasattr(checkpoint, _NON_REENTRANT):
@@ -60,11 +61,11 @@ def _uncompiled(function: Any) -> Any:
 
 
 def _run_in(block: Block, function: Function, *, skips_first: bool = False) -> Function:
-    was_eager = is_forcing_eager()
+    was_eager, watcher = is_forcing_eager(), watching if is_watching() else nullcontext
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run_in_block(*args: Any, **kwargs: Any) -> Any:
-        with stance(was_eager), block():
+        with stance(was_eager), block(), watcher():
             return function(*args, **kwargs)
 
     @_uncompiled
@@ -82,11 +83,11 @@ def _recomputable(function: Function, *, runs_forward: bool) -> Function:
     count, block = active_count(), keyed_blocks.local.block
     with paused():
         if count is not None and count.applies():
-            recounting = partial(keys.recounting, count.place(), is_step=count.is_step)
+            recounting = partial(keys.recounting, count.place(), count.part, is_step=count.is_step)
             return _run_in(lambda: drawing_from(recounting(), eager=True), function, skips_first=runs_forward)
     if isinstance(block, KeyedBlock) and keys.current_count() is None:
-        key, draw = block.key, block.draw
-        return _run_in(lambda: inside(KeyedBlock(key, draw)), function, skips_first=runs_forward)
+        place = block.key, block.draw, block.part
+        return _run_in(lambda: inside(KeyedBlock(*place)), function, skips_first=runs_forward)
     return function
 
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rngparity.pinning.common.philox_stream import philox, philox_at, working_dtype
 from rngparity.pinning.common.refusals import Unpinnable
-from rngparity.pinning.common.shards import Parts, positions
+from rngparity.pinning.common.rows.batch_part import WHOLE, in_whole_batch
+from rngparity.pinning.common.shards import Parts, positions, whole_shape
 from rngparity.tracing.catalogue import Arguments
 from rngparity.tracing.kernels import KernelCall
 
@@ -24,7 +25,11 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class PhiloxSource:
-    """The stream of one draw, and what the draw is to be. With `parts`, `shape` is that of a shard of it."""
+    """The stream of one draw, and what the draw is to be. With `parts`, `shape` is that of a shard of it.
+
+    Attributes:
+        state: The key and the offset of draw 0. For a part of a batch, the span of each draw follows.
+    """
 
     state: Any
     draw: int
@@ -35,9 +40,14 @@ class PhiloxSource:
 
     def numbers(self, dtype: torch.dtype, normal: bool = False) -> Any:
         state = self.state.to(self.device)
-        if self.parts:
-            return philox_at(state, self.draw, positions(self.shape, self.parts, self.device), dtype, normal)
-        return philox(state, self.draw, self.shape, dtype, normal)
+        has_rows = len(state) > 2
+        if not (self.parts or has_rows):
+            return philox(state, self.draw, self.shape, dtype, normal)
+        at = positions(self.shape, self.parts, self.device)
+        if has_rows:
+            state, span = state[:2], state[2:].view(-1, len(WHOLE))[self.draw]
+            at = in_whole_batch(at, math.prod(whole_shape(self.shape, self.parts)), span)
+        return philox_at(state, self.draw, at, dtype, normal)
 
     def checked(self, result: Any, conditions: Any, message: str) -> Any:
         torch._assert_async(conditions.all(), message)

@@ -2,8 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +15,9 @@ from rngparity.pinning.common.refusals import Unpinnable
 from rngparity.tracing.catalogue import Given
 from rngparity.tracing.flow import is_distributed
 from rngparity.tracing.kernels import KernelCall, tensors_in
+from rngparity.tracing.recording import is_dtensor_factory
 
 _ALONG_THE_LAST = ("multinomial", "_sample_dirichlet")
-_DTENSOR_API = str(Path(torch.__file__).parent / "distributed/tensor/_api.py")
 Spans = list[tuple[int, int]]
 
 
@@ -42,6 +40,10 @@ def positions(shape: Sequence[int], parts: Parts, device: torch.device) -> Tenso
         own = [torch.arange(start, stop, device=device) for start, stop in spans or [(0, 0)]]
         index = index[..., None] * whole + (own[0] if len(own) == 1 else torch.cat(own))
     return index
+
+
+def whole_shape(shape: Sequence[int], parts: Parts) -> list[int]:
+    return [parts[dim].whole if dim in parts else size for dim, size in enumerate(shape)]
 
 
 def _length(spans: Spans) -> int:
@@ -85,8 +87,7 @@ def meshes_in(tree: Any) -> list[Any]:
 
 
 def refuse_dtensor_factory(stack: Iterable[Line | None]) -> None:
-    """`torch.distributed.tensor.rand` and its like draw on a plain tensor, whose place is not known."""
-    if any(line is not None and line.file == _DTENSOR_API for line in islice(stack, 2)):
+    if is_dtensor_factory(stack):
         raise Unpinnable("it draws each shard by itself; make an empty DTensor, and fill that in place")
 
 
@@ -123,7 +124,7 @@ def on_shard(call: KernelCall, draw: Callable[[KernelCall, Parts], Any]) -> Any:
         for given in tensors:
             if shard is given._local_tensor:
                 return given
-        shape = torch.Size(parts[dim].whole if dim in parts else size for dim, size in enumerate(shard.shape))
+        shape = torch.Size(whole_shape(shard.shape, parts))
         strides = like.stride() if call.name != "multinomial" else (shape[-1], 1)[-len(shape) :]
         spec = DTensorSpec(like.device_mesh, placements, TensorMeta(shape, strides, shard.dtype))
         return DTensor(shard, spec, requires_grad=False)

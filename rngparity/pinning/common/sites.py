@@ -29,6 +29,7 @@ from rngparity.pinning.common.shards import (
     distributed_in,
     on_shard,
     refuse_dtensor_factory,
+    whole_shape,
 )
 from rngparity.tracing.catalogue import ATTENTIONS
 from rngparity.tracing.flow import is_distributed
@@ -80,7 +81,7 @@ class EagerDraws(DrawMode):
 class PhiloxDraws(DrawMode):
     """Makes the draws from the Philox stream. `next_draw` gives a state, and a number counted from it."""
 
-    def __init__(self, next_draw: Callable[[torch.device], tuple[Tensor, int]]) -> None:
+    def __init__(self, next_draw: Callable[[KernelCall, Sequence[int]], tuple[Tensor, int]]) -> None:
         super().__init__()
         self._next_draw = next_draw
         self.parts: Parts = {}  # of the shard on which the draws are made now
@@ -98,9 +99,9 @@ class PhiloxDraws(DrawMode):
     def stream(self, call: KernelCall) -> Tensor:
         if call.kernel.is_fused:
             raise Unpinnable(f"{call.name} draws inside its own kernel; streams='eager' can pin it")
-        source = recipes.PhiloxSource(
-            *self._next_draw(call.device), *recipes.form_of(call), call.device, self.parts
-        )
+        shape, dtype = recipes.form_of(call)
+        state, number = self._next_draw(call, whole_shape(shape, self.parts))
+        source = recipes.PhiloxSource(state, number, shape, dtype, call.device, self.parts)
         stream: Tensor = recipes.stream_of(call.name, call.arguments, source)
         return stream
 
@@ -182,7 +183,7 @@ class PinnedSite:
         numbers = iter(self.draws)
         uneven = Unpinnable("it does not always make the same number of draws")
 
-        def next_draw(_: torch.device) -> tuple[Tensor, int]:
+        def next_draw(*_: object) -> tuple[Tensor, int]:
             if (number := next(numbers, None)) is None:
                 raise uneven
             return state, number

@@ -13,11 +13,14 @@ from torch._guards import TracingContext
 
 from rngparity.compat.patches import patched
 from rngparity.core.errors import PinError, UsageError
+from rngparity.pinning.common.rows.batch_part import WHOLE
+from rngparity.pinning.common.rows.following import is_watching
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
 from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
+from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.tracing.catalogue import name_of
-from rngparity.tracing.fx_graphs import example
+from rngparity.tracing.fx_graphs import count_draws, example
 from rngparity.tracing.kernels import default_generator, tensors_in
 
 Backend = Callable[..., Callable[..., Any]]
@@ -104,12 +107,14 @@ class PinningBackend:
             import_module("rngparity.pinning.thunder.rewriting")
         examples = [value for node in module.graph.nodes for value in tensors_in(example(node))]
         states: list[Tensor] = []
+        planner = Planner(module) if self.streams == "philox" and is_watching() and not on_host else None
+        spans = len(WHOLE) * sum(map(count_draws, module.graph.nodes)) if planner else 0
 
         def fake_state(device: torch.device) -> Tensor:
             if self.streams == "eager":
                 states.append(default_generator(device).get_state())
             else:
-                states.append(torch.zeros(2, dtype=torch.int64, device=_CPU if on_host else device))
+                states.append(torch.zeros(2 + spans, dtype=torch.int64, device=_CPU if on_host else device))
             return _static_fake(states[-1], examples)
 
         if self.streams == "eager":
@@ -121,7 +126,8 @@ class PinningBackend:
             compile_graph = _configured(self.inner, mode, options.get("options"), dynamic)
         compiled = compile_graph(pinned.module, [*inputs, *states])
         devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
-        return CompiledGraph(module, pinned, compiled, [s.device for s in states], devices, self.is_borrowed)
+        state_devices = [state.device for state in states]
+        return CompiledGraph(module, pinned, compiled, state_devices, devices, self.is_borrowed, planner)
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:

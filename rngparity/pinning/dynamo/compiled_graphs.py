@@ -12,14 +12,18 @@ from torch import Tensor, distributed, fx
 from torch.utils._pytree import tree_map_only
 
 from rngparity.compat.patches import replaced
-from rngparity.core.errors import RngParityError
+from rngparity.core.errors import PinError, RngParityError
 from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
 from rngparity.pinning.common.keyed_blocks import may_be_recomputed, refuse_eager_streams
 from rngparity.pinning.common.ledger import note
 from rngparity.pinning.common.loose_draws import paused
-from rngparity.pinning.common.refusals import refusal, refuse_under_capture, without_draws
+from rngparity.pinning.common.refusals import Unpinnable, refusal, refuse_under_capture, without_draws
+from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED, WHOLE
+from rngparity.pinning.common.rows.counts import RowCount
+from rngparity.pinning.common.rows.following import current_flow, unfollowed
 from rngparity.pinning.dynamo.graphs import PinnedGraph
+from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import line_of
 from rngparity.tracing.kernels import default_generator, state_bytes
@@ -53,6 +57,7 @@ class CompiledGraph:
         original: The graph before it was pinned.
         unchecked: The devices whose generators the first run must leave alone.
         is_borrowed: It is that of a part which the user has compiled, and is pinned for this call only.
+        planner: It was compiled for a part of a batch.
     """
 
     original: fx.GraphModule
@@ -61,6 +66,7 @@ class CompiledGraph:
     state_devices: list[torch.device]
     unchecked: list[torch.device]
     is_borrowed: bool
+    planner: Planner | None
 
     def named_children(self) -> Any:
         return self.compiled.named_children()
@@ -73,9 +79,7 @@ class CompiledGraph:
             raise refusal(draw.op, draw.line, _COMPILED_AND_CHECKPOINTED)
         if self.pinned.streams == "philox":
             with paused():
-                state = keys.state_for(self.pinned.draws, self.pinned.devices, meshes=self.pinned.meshes)
-                states = [state.to(device, non_blocking=True) for device in self.state_devices]
-                return self._run(args, states)
+                return self._run_for_rows(args, self.planner) if self.planner else self._run_whole(args)
         refuse_under_capture()
         refuse_eager_streams()
         generators = list(map(default_generator, self.pinned.devices))
@@ -89,6 +93,32 @@ class CompiledGraph:
         for generator, state in zip(generators, results[own:], strict=True):
             quiet_alias(generator).set_state(state)
         return results[:own]
+
+    def _run_whole(self, args: tuple[Any, ...]) -> Any:
+        if current_flow() is not None:  # even with no draw, the graph would hide the rows from later ones
+            raise PinError(f"cannot pin this call: {NOT_FOLLOWED}")
+        state = keys.state_for(self.pinned.draws, self.pinned.devices, meshes=self.pinned.meshes)
+        return self._run(args, [state.to(device, non_blocking=True) for device in self.state_devices])
+
+    def _run_for_rows(self, args: tuple[Any, ...], planner: Planner) -> Any:
+        pinned, count, flow = self.pinned, keys.current_count(), current_flow()
+        part = count.part if count is not None and count.applies() else None
+        plan = planner.plan(flow, args) if flow else None
+        with unfollowed():
+            key, first = keys.take(pinned.draws, pinned.devices, meshes=pinned.meshes, has_rows=True)
+            numbers = [key, first]
+            for n in range(pinned.draws):
+                sweeps = plan.sweeps[n] if plan and flow and flow.part is part else None
+                try:
+                    numbers += part.span(key, first + n, sweeps) if part else WHOLE
+                except Unpinnable as reason:
+                    raise refusal(pinned.summary.draws[0].op, pinned.summary.draws[0].line, reason) from None
+            state = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            plain = tuple(arg.real if isinstance(arg, RowCount) else arg for arg in args)
+            results = self._run(plain, [state.to(device, non_blocking=True) for device in self.state_devices])
+        if plan and flow:
+            plan.finish(flow, args, results)
+        return results
 
     def _rehearse(self, args: tuple[Any, ...]) -> Any:
         """DDPOptimizer runs each part of a graph on fake tensors, to learn the strides of its results."""

@@ -13,7 +13,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rngparity.compat.patches import patched, replaced
 from rngparity.generators.cuda import default_generators, quiet_alias
 from rngparity.pinning.common.refusals import Unpinnable, refusal
+from rngparity.pinning.common.rows.following import is_watching
 from rngparity.pinning.common.shards import attention_on_shard, distributed_in
+from rngparity.pinning.dynamo.row_plans import rows_as_a_symbol
 from rngparity.tracing.catalogue import draws_with
 from rngparity.tracing.fx_graphs import line_of
 
@@ -61,6 +63,8 @@ def pinning_settings(pins: int) -> Iterator[None]:
     # Under DDPOptimizer, Dynamo would leave the call's dispatch mode on.
     with changes, _disable_current_modes(), patched(trace_rules, "lookup_inner", _rule), ExitStack() as stack:
         stack.enter_context(patched(torch._dynamo.utils, "run_node", _example))
+        if is_watching():
+            stack.enter_context(rows_as_a_symbol())
         if generators := default_generators():  # a compile saves and restores them, which cuDNN must not see
             stack.enter_context(
                 replaced(torch.cuda, "default_generators", tuple(map(quiet_alias, generators)))

@@ -1,0 +1,1 @@
+"""`keyed(..., rows=...)`: where a part of a batch lies in each draw of the whole batch."""
