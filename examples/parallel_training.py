@@ -1,6 +1,7 @@
 """Train one small transformer with dropout in five parallel layouts, pinned and not, and plot the losses.
 
-Every run has the same weights and batches. It starts two CPU processes, with gloo on loopback, and needs matplotlib.
+Every run has the same weights and batches. It starts two CPU processes, with gloo on loopback.
+Needs matplotlib.
 """
 
 import argparse

@@ -61,8 +61,8 @@ def check(
     """Check that executors keep their promises about the random numbers of `fn`.
 
     Arguments, parameters, gradients, buffers, captured variables, generators and compile caches are left as
-    they were. If `fn` holds DDP, FSDP2 or DTensors on several ranks, or "ranks" is among the properties, every
-    rank must call it, and all get the same verdict.
+    they were. If `fn` holds DDP, FSDP2 or DTensors on several ranks, or "ranks" is among the properties,
+    every rank must call it, and all get the same verdict.
 
     Args:
         fn: A function or an `nn.Module`. It may take and return any pytree. What is compiled or pinned in

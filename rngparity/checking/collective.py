@@ -14,8 +14,8 @@ from rngparity.running.ranks import RankFailure, gather
 T = TypeVar("T")
 
 NOTE = (
-    "Each rank ran the program by itself: gradients were not reduced, and in other collectives the other ranks "
-    "contributed zeros."
+    "Each rank ran the program by itself: gradients were not reduced, and in other collectives the other "
+    "ranks contributed zeros."
 )
 _WORST_FIRST = (Status.ERROR, Status.FAIL, Status.INCONCLUSIVE, Status.PASS, Status.SKIPPED)
 

@@ -19,7 +19,8 @@ NAMES = {
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
         _prims_common.make_contiguous_strides_for autograd._engine_run_backward
-        nn.Module._replicate_for_data_parallel library._scoped_library overrides._get_current_function_mode_stack""",
+        nn.Module._replicate_for_data_parallel library._scoped_library
+        overrides._get_current_function_mode_stack""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor DispatchKey.PreDispatch _SetExcludeDispatchKeyGuard
@@ -27,7 +28,8 @@ NAMES = {
         _get_cudnn_enabled _get_mkldnn_enabled _set_cudnn_enabled _set_mkldnn_enabled
         _get_sdp_priority_order _set_sdp_priority_order _is_fwd_grad_enabled
         _autograd._top_saved_tensors_default_hooks _WeakTensorRef _functorch.get_unwrapped
-        DispatchKey.BackendSelect _distributed_c10d._create_work_from_future _distributed_c10d.Reducer._rebuild_buckets
+        DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
+        _distributed_c10d.Reducer._rebuild_buckets
         _autograd._push_saved_tensors_default_hooks""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
@@ -36,7 +38,8 @@ NAMES = {
         variables.SkipFunctionVariable config.skip_nnmodule_hook_guards
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
-        utils.run_node variables.builder.wrap_to_fake_tensor_and_record output_graph.OutputGraph.compile_subgraph
+        utils.run_node variables.builder.wrap_to_fake_tensor_and_record
+        output_graph.OutputGraph.compile_subgraph
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
     "torch._guards": "TracingContext.get active_fake_mode",
@@ -48,7 +51,7 @@ NAMES = {
     "torch._library": "custom_ops.OPDEFS",
     "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket OperatorBase",
     "torch.distributed.fsdp": "FSDPModule._get_fsdp_state _fully_shard._fsdp_state.FSDPState._lazy_init",
-    "torch.distributed.tensor": "DTensor._local_tensor",
+    "torch.distributed.tensor": "DTensor._local_tensor _dispatch.is_rng_supported_mesh _random._rng_tracker",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
     "torch.fx.experimental": """proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true
@@ -90,8 +93,8 @@ OBJECT_ATTRIBUTES = {
     "torch._dynamo.symbolic_convert": "one_graph",
     "torch._inductor.codegen.cpp": "tiling_factor",
     "torch._ops": "_schema",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": """_fsdp_param_group _fsdp_param_groups _is_root _state_ctx
-        _training_state all_states iter_forward_root""",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": """_fsdp_param_group _fsdp_param_groups _is_root
+        _state_ctx _training_state all_states iter_forward_root""",
     "torch.nn.parallel.distributed": "_has_rebuilt_buckets _static_graph_delay_allreduce_enqueued",
     "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks",
     "thunder": "_lc_cd core.module._forward_fn core.symbol._call_ctx core.trace._siginfo",

@@ -30,8 +30,8 @@ def require_found(tensor: Tensor) -> None:
     """A program's collectives would be run as often as this rank alone decides."""
     if is_distributed(tensor) and not is_without_other_ranks():
         raise ProgramError(
-            "the function uses a DTensor that could not be found beforehand: check the module that holds it, or "
-            "pass it as an argument"
+            "the function uses a DTensor that could not be found beforehand: check the module that holds "
+            "it, or pass it as an argument"
         )
 
 

@@ -91,8 +91,8 @@ def is_collective() -> bool:
 def gather(compute: Callable[[], T]) -> list[T]:
     """Each rank's result of `compute`, which may itself gather.
 
-    A rank that leaves an outer `compute` early ends the inner gathers at which others wait, and meets them again
-    at its own.
+    A rank that leaves an outer `compute` early ends the inner gathers at which others wait, and meets them
+    again at its own.
     """
     depth, value, error = _local.depth + 1, None, None
     try:

@@ -245,7 +245,7 @@ def test_a_size_that_only_matches_is_refused_once_it_meets_the_rows(executor):
 
 def test_a_backend_alone_cannot_follow_rows():
     fast = torch.compile(layer, backend=pin_backend("eager", "philox"), fullgraph=True)
-    with pytest.raises(PinError, match="rngparity.pin"), keyed(0, rows=(0, 2, 4)):
+    with pytest.raises(PinError, match="followed only from the arguments"), keyed(0, rows=(0, 2, 4)):
         fast(batch()[:2])
 
 

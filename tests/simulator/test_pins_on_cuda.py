@@ -166,3 +166,19 @@ def test_philox_follows_a_program_that_sets_all_generators(way):
         return y, x.grad, torch.cuda.default_generators[0].get_offset()
 
     torch.testing.assert_close(seeded(step, "cuda"), seeded(step, "cpu"), check_device=False)
+
+
+def test_a_shard_of_a_part_of_a_batch_gets_the_numbers_of_the_whole():
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    with rngparity.keyed(1):
+        whole = pin(lambda x: F.dropout(x), "eager", "philox")(torch.ones(4, 10))
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
+    try:
+        x = DTensor.from_local(torch.ones(2, 5, device="cuda"), init_device_mesh("cuda", (2,)), [Shard(1)])
+        with rngparity.keyed(1, rows=(1, 3, 4)):
+            part = pin(lambda x: F.dropout(x), "inductor+cuda", "philox")(x).to_local()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.equal(part.cpu(), whole[1:3, 5:])

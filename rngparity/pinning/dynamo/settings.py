@@ -1,5 +1,6 @@
 """How Dynamo is set while it compiles a frame of a pinned call."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -63,6 +64,10 @@ def pinning_settings(pins: int) -> Iterator[None]:
     # Under DDPOptimizer, Dynamo would leave the call's dispatch mode on.
     with changes, _disable_current_modes(), patched(trace_rules, "lookup_inner", _rule), ExitStack() as stack:
         stack.enter_context(patched(torch._dynamo.utils, "run_node", _example))
+        if dtensor := sys.modules.get("torch.distributed.tensor"):
+            # On a GPU, DTensor would move the generator for the examples, and torch 2.10 cannot trace that.
+            stack.enter_context(replaced(dtensor._random, "_rng_tracker", None))
+            stack.enter_context(patched(dtensor._dispatch, "is_rng_supported_mesh", lambda *_: False))
         if is_watching():
             stack.enter_context(rows_as_a_symbol())
         if generators := default_generators():  # a compile saves and restores them, which cuDNN must not see

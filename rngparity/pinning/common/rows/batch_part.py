@@ -99,9 +99,9 @@ class BatchPart:
             return None
         if not -tensor.dim() <= dim < tensor.dim() or tensor.shape[dim] != self.rows:
             raise PinError(
-                f"the keyed block is for {self.rows} of {self.total} rows, but argument {name!r} has a tensor "
-                f"of shape {tuple(tensor.shape)}, which has not so many in dimension {dim}. Name its dimension, "
-                f"or say that it has none, as in batch_dim={{{name!r}: None}}"
+                f"the keyed block is for {self.rows} of {self.total} rows, but argument {name!r} has a "
+                f"tensor of shape {tuple(tensor.shape)}, with another size in dimension {dim}. Name its "
+                f"dimension, or say that it has none, as in batch_dim={{{name!r}: None}}"
             )
         return dim % tensor.dim()
 

@@ -125,8 +125,8 @@ class Step:
         is_on_weights = self._operands and all(each.is_parameter for each in self._operands)
         if self.escape and not is_on_weights and self._could_hold_rows(shape):
             raise Unpinnable(
-                f"one of its sizes may be the number of rows, which cannot be followed through {self.escape}: "
-                "take the size from x.shape right at the draw, or make it like a tensor that has the rows"
+                f"one of its sizes may be the number of rows, which cannot be followed through "
+                f"{self.escape}: take the size from x.shape at the draw, or use a *_like function"
             )
 
     def _could_hold_rows(self, shape: Shape) -> bool:
