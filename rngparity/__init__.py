@@ -36,6 +36,10 @@ if TYPE_CHECKING:
     from rngparity.pinning.executors import executor as executor
     from rngparity.report.findings import Finding as Finding
     from rngparity.report.report import Report as Report
+    from rngparity.runs.auditing import audit as audit
+    from rngparity.runs.comparison.diffing import diff as diff
+    from rngparity.runs.recording import mark_step as mark_step
+    from rngparity.runs.recording import record as record
 
 _HOMES = {
     "Draw": "core.draws",
@@ -43,17 +47,21 @@ _HOMES = {
     "Finding": "report.findings",
     "Report": "report.report",
     "assert_parity": "checking",
+    "audit": "runs.auditing",
     "available_executors": "backends.registry",
     "check": "checking",
+    "diff": "runs.comparison.diffing",
     "draws": "checking",
     "executor": "pinning.executors",
     "get_state": "generators.saving",
     "guard": "generators",
     "keyed": "pinning.chosen_keys",
+    "mark_step": "runs.recording",
     "pin": "pinning.api",
     "pin_backend": "pinning.api",
     "pin_info": "pinning.api",
     "pin_transform": "pinning.api",
+    "record": "runs.recording",
     "set_state": "generators.saving",
     "strategies": "strategies",
 }

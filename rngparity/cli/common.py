@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rngparity.core.errors import UsageError
@@ -30,6 +30,13 @@ def require_distinct(files: Mapping[str, Path | None]) -> None:
     for (one, a), (other, b) in itertools.combinations(given, 2):
         if a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve():
             raise UsageError(f"{one} and {other} are both the file {a}, so one would overwrite the other")
+
+
+def require_outside(path: Path, records: Iterable[Path]) -> None:
+    """An output must not take the place of a run record's own file."""
+    for record in records:
+        if path.resolve().parent == record.resolve() and path.name.startswith("rank-"):
+            raise UsageError(f"{path} would be a file of the record {record}: name another")
 
 
 def write(path: Path, text: str) -> None:

@@ -7,12 +7,15 @@ from contextlib import suppress
 from importlib.metadata import version
 from typing import NoReturn
 
-from rngparity.cli import check, demo, doctor, fuzz, simulate, verify_gpu
+from rngparity.cli import audit, check, demo, diff, doctor, fuzz, record, simulate, verify_gpu
 from rngparity.cli.common import CLEAN, FINDINGS, INTERRUPTED, MISUSE
 from rngparity.core.errors import HarnessError, RngParityError, UsageError
 
 COMMANDS = {
     "check": check,
+    "record": record,
+    "diff": diff,
+    "audit": audit,
     "doctor": doctor,
     "demo": demo,
     "fuzz": fuzz,

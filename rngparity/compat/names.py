@@ -18,9 +18,10 @@ NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
         Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
-        _prims_common.make_contiguous_strides_for autograd._engine_run_backward
+        _prims_common.make_contiguous_strides_for autograd._engine_run_backward _foreach_copy_
         nn.Module._replicate_for_data_parallel library._scoped_library
-        overrides._get_current_function_mode_stack""",
+        overrides._get_current_function_mode_stack random._manual_seed_impl
+        autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
         _functorch.is_functorch_wrapped_tensor DispatchKey.PreDispatch _SetExcludeDispatchKeyGuard
@@ -30,7 +31,7 @@ NAMES = {
         _autograd._top_saved_tensors_default_hooks _WeakTensorRef _functorch.get_unwrapped
         DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
         _distributed_c10d.Reducer._rebuild_buckets
-        _autograd._push_saved_tensors_default_hooks""",
+        _autograd._push_saved_tensors_default_hooks _DisableAutocast""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
         config.use_numpy_random_stream convert_frame._compile convert_frame.compile_lock eval_frame._stance

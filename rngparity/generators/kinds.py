@@ -153,3 +153,11 @@ def _set(generator: np.random.RandomState, state: Any) -> None:
 
 
 NUMPY_GLOBAL_KIND = replace(_SLOW, get=_get, set=_set)
+
+
+def peek(generator: object) -> bytes:
+    """A state as bytes, quickly and with no write. That of NumPy's global lacks its cached Gaussian."""
+    if generator is NUMPY_GLOBAL and np.random.get_bit_generator() is _twister:
+        return bytes(_memory)
+    kind = kind_of(generator)
+    return kind.encode(kind.get(generator))

@@ -50,6 +50,11 @@ def _is_inlined(streams: str) -> bool:
     raise PinError(f"thunder.jit would unpin this function: give it rngparity.pin_transform({streams!r})")
 
 
+def run_pin(made: Pin, wrapper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call of a pinned function that nothing traces. `rngparity.record` watches them here."""
+    return (made.original if is_bypassed(made, wrapper) else made.compiled)(*args, **kwargs)
+
+
 def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
     fn = made.original  # `backends.parts` finds it in the closure by this name
 
@@ -58,7 +63,7 @@ def _dispatcher(made: Pin, streams: str) -> Callable[..., Any]:
         if streams == "philox" and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
             with _RefusingDraws():
                 return fn(*args, **kwargs)
-        return (fn if is_bypassed(made, call) else made.compiled)(*args, **kwargs)
+        return run_pin(made, call, args, kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and _is_inlined(streams):
@@ -97,7 +102,7 @@ class _OnFirstUse:
             result = self.function(*args, **kwargs)
         caveat, self._caveat = self._caveat, None
         if caveat and (warning := caveat(self.function.own)):
-            warnings.warn(warning, stacklevel=5)
+            warnings.warn(warning, stacklevel=6)
         return result
 
 

@@ -51,14 +51,19 @@ def source_of(draw: Draw) -> str:
     return linecache.getline(draw.file, draw.line).strip()
 
 
-def as_html(report: CheckResults, *, whole_page: bool = True) -> str:
-    environment = Environment(
+def template_environment() -> Environment:
+    return Environment(
         loader=PackageLoader(str(__package__)),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+def as_html(report: CheckResults, *, whole_page: bool = True) -> str:
+    environment = template_environment()
     environment.globals.update(text=as_text, accuracy=accuracy, causes=CAUSES)
     environment.globals.update(picture_of=picture_of, source_of=source_of)
-    return environment.get_template("page.html" if whole_page else "report.html").render(report=report)
+    template = environment.get_template("page.html" if whole_page else "report.html")
+    return template.render(report=report, title=as_text.title(report), body="report.html")

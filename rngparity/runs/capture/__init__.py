@@ -1,0 +1,1 @@
+"""Watching a training run from outside, and making a row of each update."""

@@ -1,0 +1,207 @@
+"""The patches through which the recorder sees a run, made so that no compiler sees them.
+
+Model calls are seen in `nn.Module.__call__`. That patch is taken out while compiled code runs, so Dynamo
+traces and guards the very code that it would without it. The price: inside a compiled function no module can
+be seen, and the function's own arguments stand for the batch.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import eval_frame
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from rngparity.compat.imports import AfterImport
+from rngparity.compat.patches import patched, replaced
+from rngparity.core.blame import is_harness
+from rngparity.runs.capture.recorder import ModelCall, StepRecorder
+
+OnCall = Callable[[ModelCall], None]
+
+_TORCH = f"{torch.__path__[0]}/"
+
+
+def _out_of_dynamos_sight(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+def _frames() -> Iterator[FrameType]:
+    """The callers, less our own."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not is_harness(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+class Hooks:
+    """Tells the recorder what the thread that made it does. `on_call` is told of each model call first."""
+
+    def __init__(self, recorder: StepRecorder, on_call: OnCall) -> None:
+        self._recorder, self._on_call = recorder, on_call
+        self._thread = threading.get_ident()
+        self._is_inside = self._is_in_backward = self._is_aside = self._has_compiled = False
+        self._module_patch = ExitStack()
+        self._is_patched = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._patch_modules()
+            stack.callback(self._unpatch_modules)
+            stack.enter_context(patched(eval_frame, "_callback_from_stance", self._meet_dynamo))
+            stack.enter_context(self._watching_backward())
+            stack.enter_context(self._watching_seeds())
+            stack.enter_context(register_optimizer_step_pre_hook(_out_of_dynamos_sight(self._before_update)))
+            stack.enter_context(register_optimizer_step_post_hook(_out_of_dynamos_sight(self._after_update)))
+
+            def watch_pins(dispatch: ModuleType) -> None:
+                stack.enter_context(patched(dispatch, "run_pin", self._meet_pin))
+
+            stack.callback(AfterImport("rngparity.pinning.dispatch", watch_pins).cancel)
+            yield
+
+    def _patch_modules(self) -> None:
+        if self._is_patched:
+            return
+        original = nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self._is_outermost():  # Thunder reads this very function
+                return original(module, *args, **kwargs)
+            with self._calling(ModelCall(module, args, kwargs, False)) as results:
+                results.append(original(module, *args, **kwargs))
+            return results[0]
+
+        eval_frame.skip_code(call.__code__)
+        self._module_patch.enter_context(replaced(nn.Module, "__call__", call))
+        self._is_patched = True
+
+    def _unpatch_modules(self) -> None:
+        self._module_patch.close()
+        self._is_patched = False
+
+    def _is_outermost(self) -> bool:
+        return not self._is_inside and threading.get_ident() == self._thread
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._is_inside = True
+        try:
+            yield
+        finally:
+            self._is_inside = False
+            self._patch_modules()
+
+    @contextmanager
+    def _calling(self, call: ModelCall) -> Iterator[list[Any]]:
+        """The block puts the call's result in the list, if it can be had."""
+        recorder, results = self._recorder, list[Any]()
+        with self._inside():
+            is_model = recorder.writer.is_open and recorder.is_model(call)
+            if is_model:
+                with replaced(self, "_is_aside", True):
+                    self._on_call(call)
+                devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+                recorder.enter_call(call, [torch.get_autocast_dtype(device) for device in devices])
+                updates = recorder.writer.rows
+            yield results
+            if is_model and recorder.writer.rows == updates:  # a compiled function may hold the whole step
+                recorder.leave_call(results)
+
+    def _meet_pin(self, run: Callable[..., Any], pin: Any, wrapper: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_outermost():
+            self._meet_compiled()
+            return run(pin, wrapper, args, kwargs)
+        is_function = not isinstance(pin.original, nn.Module) or getattr(pin.original, "is_step", False)
+        with self._calling(ModelCall(pin.original, args, kwargs, is_function, lambda: wrapper)) as results:
+            self._meet_compiled()
+            results.append(run(pin, wrapper, args, kwargs))
+        return results[0]
+
+    def _meet_dynamo(self, from_stance: Callable[[Any], Any], callback: Any) -> Any:
+        """Dynamo's wrapper calls this just before the compiled function, and its `cleanups` just after."""
+        if callback and (wrapper := next(_frames())).f_code.co_name == "compile_wrapper":
+            if self._is_outermost():
+                names, leaving = wrapper.f_locals, ExitStack()
+                function = names["fn"]
+                is_module = getattr(function, "__name__", None) == "_call_impl"  # after `module.compile()`
+                callee = function.__self__ if is_module else function
+                again = partial(names["self"], function)
+                call = ModelCall(callee, names["args"], names["kwargs"], not is_module, again)
+                leaving.enter_context(self._calling(call))
+                names["cleanups"].append(leaving.close)
+            self._meet_compiled()
+        return from_stance(callback)
+
+    def _meet_compiled(self) -> None:
+        self._has_compiled = True
+        self._unpatch_modules()
+        self._recorder.note_compiled()
+
+    def _watching_backward(self) -> Any:
+        original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        note = _out_of_dynamos_sight(self._recorder.note_backward)
+
+        @wraps(original)
+        def run_backward(losses: Any, *args: Any, **kwargs: Any) -> Any:
+            is_ours = threading.get_ident() == self._thread and not self._is_aside
+            if not is_ours or self._is_in_backward or not kwargs.get("accumulate_grad"):
+                return original(losses, *args, **kwargs)
+            note(losses)
+            was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
+            try:
+                if self._has_compiled and not was_inside and torch.cuda.is_initialized():
+                    self._unpatch_modules()  # a GPU's own thread may recompute a compiled block
+                return original(losses, *args, **kwargs)
+            finally:
+                self._is_inside, self._is_in_backward = was_inside, False
+                if not was_inside:
+                    self._patch_modules()
+
+        eval_frame.skip_code(run_backward.__code__)
+        return replaced(torch.autograd, "_engine_run_backward", run_backward)
+
+    def _watching_seeds(self) -> Any:
+        original = torch.random._manual_seed_impl
+
+        def manual_seed(seed: Any) -> torch.Generator:
+            generator = original(seed)
+            if threading.get_ident() == self._thread and not self._is_aside and not self._is_in_backward:
+                caller = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_TORCH))
+                self._recorder.note_seeding(f"{caller.f_code.co_filename}:{caller.f_lineno}")
+            return generator
+
+        return replaced(torch.random, "_manual_seed_impl", _out_of_dynamos_sight(manual_seed))
+
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._is_aside or self._recorder.is_marking:
+            return None
+        self._recorder.begin_update(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._recorder.note_gradients()
+            return None
+        note = _out_of_dynamos_sight(self._recorder.note_gradients)
+
+        def watched() -> Any:
+            loss = closure()
+            note()
+            return loss
+
+        eval_frame.skip_code(watched.__code__)
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched}
+
+    def _after_update(self, *_: Any) -> None:
+        if not self._is_aside and not self._recorder.is_marking:
+            self._recorder.end_update()

@@ -1,0 +1,269 @@
+"""Turning what a training run does into rows: model calls, backward passes, and optimizers' updates."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+from rngparity.core.trees import tensors_of
+from rngparity.runs.capture import optimizers
+from rngparity.runs.capture.draft import RowDraft, States, shapes_of
+from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
+from rngparity.runs.capture.sketches import Sketcher, all_readable, readable, unobserved
+from rngparity.runs.capture.states import key_state
+from rngparity.runs.format.files import RecordWriter
+from rngparity.runs.format.rows import KEY
+
+P = ParamSpec("P")
+
+_MOST_PLACES = 16
+
+
+class ModelCall(NamedTuple):
+    """A call that no other model call encloses.
+
+    Attributes:
+        callee: A module, or a compiled or pinned function, inside which no module can be seen.
+        compiled: Gives the callee as it is compiled or pinned, if calling it would not run that.
+    """
+
+    callee: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_function: bool
+    compiled: Callable[[], Callable[..., Any]] | None = None
+
+
+def _harmless(
+    method: Callable[Concatenate["StepRecorder", P], None],
+) -> Callable[Concatenate["StepRecorder", P], None]:
+    """The training cannot see the method's ops, and its failure ends only the recording."""
+
+    @wraps(method)
+    def guarded(self: "StepRecorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.writer.is_open:
+            try:
+                with unobserved():
+                    method(self, *args, **kwargs)
+            except Exception as error:
+                self.writer.close(error)
+
+    return guarded
+
+
+def _is_data(argument: Any) -> bool:
+    """A function may also be given its trainer, whose tensors are no batch."""
+    return isinstance(argument, Tensor | Mapping | Sequence) or dataclasses.is_dataclass(argument)
+
+
+class StepRecorder:
+    """Is told what the run does, and writes a row at the end of each update or marked step.
+
+    Attributes:
+        is_marking: A block of `mark_step` is open, which takes the place of the optimizers' updates.
+    """
+
+    def __init__(self, writer: RecordWriter, private: Sequence[object]) -> None:
+        self.writer, self._private = writer, private
+        self.counter = optimizers.StepCounter()
+        self.is_marking = False
+        self._marks = 0
+        self._sketcher_for = cache(Sketcher)
+        self._draft: RowDraft | None = None
+        self._last_exit: States | None = None
+        self._updating: Optimizer | None = None
+        self._has_gradients = self._is_evaluating = self._follows_module = False
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._given: list[torch.UntypedStorage] = []
+        self._graph = GraphSurvey()
+        self._backwards = self._key = 0
+        self._places: set[str] = set()
+
+    @property
+    def upcoming_step(self) -> int:
+        return self._marks + self.counter.upcoming
+
+    def is_model(self, call: ModelCall) -> bool:
+        """Whether the call is a part of the step, unlike a validation pass or an image transform."""
+        if not isinstance(call.callee, nn.Module):
+            is_update = self._draft and self._draft.row["backwards"] and not (call.args or call.kwargs)
+            return self.is_marking or (torch.is_grad_enabled() and not is_update)
+        if next(call.callee.parameters(), None) is None:
+            return False
+        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in call.callee.parameters())
+        self._follows_module |= not is_trained
+        return self.is_marking or is_trained
+
+    @_harmless
+    def enter_call(self, call: ModelCall, autocast: Sequence[torch.dtype]) -> None:
+        is_evaluating = not getattr(call.callee, "training", True)
+        arguments = [*call.args, *(call.kwargs[name] for name in sorted(call.kwargs))]
+        given = tensors_of([each for each in arguments if _is_data(each) or not call.is_function])
+        if self._is_evaluating and not is_evaluating and not any(each.grad_fn for each in given):
+            self._draft = None  # that was a validation pass with gradients left on
+        self._is_evaluating = is_evaluating and (self._draft is None or self._is_evaluating)
+        draft = self._open()
+        row, self._key = draft.row, key_state()
+        row["calls"] += 1
+        row["through_function"] |= call.is_function
+        row["follows_module"] |= self._follows_module
+        row["entry"][KEY] = row["entry"][KEY] or self._key
+        draft.note_epsilon(epsilon_of(autocast))
+        if isinstance(call.callee, nn.Module):
+            inner = getattr(call.callee, "_orig_mod", call.callee)
+            row["is_data_parallel"] |= isinstance(inner, nn.parallel.DistributedDataParallel)
+            if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
+                draft.add_state(
+                    None, [p for p in inner.parameters() if not p.requires_grad], "frozen_checksum"
+                )
+        self._add_batch(given)
+
+    @_harmless
+    def leave_call(self, result: Any) -> None:
+        draft = self._open()
+        if not draft.row["backwards"]:
+            draft.note_forward_draws()  # now, in case the caller puts the state back
+        draft.row["used_in_forward"][KEY] |= key_state() != self._key
+        outputs = all_readable(each for each in tensors_of(result) if each.requires_grad or self.is_marking)
+        if outputs:
+            draft.add_outputs(outputs)
+        storages = (each.untyped_storage() for each in outputs)
+        self._made.update(each for each in storages if not any(each is given for given in self._given))
+        self._given = []
+
+    @_harmless
+    def note_compiled(self) -> None:
+        if self._draft is not None:
+            self._draft.row["is_compiled"] = True
+
+    @_harmless
+    def note_backward(self, losses: Sequence[Any]) -> None:
+        if self._draft is None:  # no model was seen, so the step began at some time after the last
+            self._draft = RowDraft(self._sketcher_for, self._private, self._last_exit)
+        draft, self._is_evaluating = self._draft, False
+        losses = [each for each in losses if isinstance(each, Tensor)]
+        if not draft.row["backwards"]:
+            draft.note_forward_draws()
+        draft.row["backwards"] += 1
+        for loss in losses:
+            draft.add_number("loss", loss)
+        self._backwards += 1
+        if self._backwards < 4 or self._backwards % 61 == 0:  # the walk is slow, and graphs seldom change
+            self._graph.add(losses)
+
+    @_harmless
+    def note_seeding(self, place: str) -> None:
+        if self._draft is not None:
+            self._draft.note_seeding()
+        if (
+            (self._draft or self.writer.rows)
+            and place not in self._places
+            and len(self._places) < _MOST_PLACES
+        ):
+            self._places.add(place)
+            self.writer.write_event("reseed", step=self.upcoming_step, place=place)
+
+    @_harmless
+    def begin_update(self, optimizer: Optimizer) -> None:
+        """An optimizer that wraps another calls this twice: the inner one counts."""
+        self._updating, self._has_gradients, self._is_evaluating = optimizer, False, False
+        draft = self._open()
+        if draft.row["parameter_shapes"]:
+            draft.forget(
+                "weights_before", "first_moment", "other_moments", "counter", "settings", "gradients"
+            )
+        self._add_weights_before(optimizers.parameters_of(optimizer))
+        first, others = optimizers.moments_of(optimizer)
+        draft.add_state("first_moment", first)
+        draft.add_state("other_moments", others)
+        draft.add_number("counter", optimizers.counter_of(optimizer))
+        for column, value in optimizers.settings_of(optimizer):
+            draft.add_number("settings", value, column)
+        draft.row["is_adaptive"] = not isinstance(optimizer, SGD)
+
+    @_harmless
+    def note_gradients(self) -> None:
+        """Before the update, which may write to them."""
+        if self._updating is not None and not self._has_gradients:
+            self._has_gradients = True
+            self._add_gradients(optimizers.parameters_of(self._updating))
+
+    @_harmless
+    def end_update(self) -> None:
+        optimizer, self._updating = self._updating, None
+        if optimizer is not None and (parameters := optimizers.parameters_of(optimizer)):
+            row = self._open().row
+            row["optimizer"] = self.counter.count(optimizer, int(row["parameter_shapes"]))
+            self._write(self._marks + self.counter.step, parameters)
+
+    @_harmless
+    def begin_mark(self, weights: Sequence[Tensor], batch: Any) -> None:
+        self._draft, self._is_evaluating = None, False
+        self._open().row["is_marked"] = True
+        self._add_weights_before(weights)
+        self._add_batch(tensors_of(batch))
+
+    @_harmless
+    def add_outputs(self, outputs: Any) -> None:
+        self._open().add_outputs(all_readable(tensors_of(outputs)))
+
+    @_harmless
+    def end_mark(self, weights: Sequence[Tensor]) -> None:
+        if any(each.is_leaf and each.grad is not None for each in weights):
+            self._add_gradients([each for each in weights if each.is_leaf])
+        self._open().row["is_adaptive"] = True  # for all that is known
+        self._write(self.upcoming_step, weights)
+        self._marks += 1
+
+    def _open(self) -> RowDraft:
+        if self._draft is None:
+            self._draft = RowDraft(self._sketcher_for, self._private)
+        return self._draft
+
+    def _add_batch(self, tensors: Sequence[Tensor]) -> None:
+        """What a model has made, such as a GAN's fakes or a hidden state, is a result and no batch."""
+        given = all_readable(
+            each for each in tensors if each.grad_fn is None and not isinstance(each, nn.Parameter)
+        )
+        batch = [each for each in given if each.untyped_storage() not in self._made]
+        self._given = [each.untyped_storage() for each in batch]
+        self._open().add_batch(batch)
+
+    def _add_weights_before(self, weights: Sequence[Tensor]) -> None:
+        draft = self._open()
+        draft.row["parameter_shapes"] = shapes_of(weights)
+        draft.row["weight_epsilon"] = epsilon_of(each.dtype for each in weights)
+        draft.note_epsilon(draft.row["weight_epsilon"])
+        draft.add_state("weights_before", weights)
+
+    def _add_gradients(self, parameters: Sequence[Tensor]) -> None:
+        gradients = [_zeros_for(each) if each.grad is None else each.grad for each in parameters]
+        draft = self._open()
+        draft.add_state("gradients", gradients)
+        if parameters and not self._graph.is_smooth:  # where a jump lies can show that it is no tie
+            draft.add_state("first_gradient", gradients[:1])
+            draft.add_state("last_gradients", gradients[-2:])
+            draft.row["first_sees_ties"] = self._graph.is_behind_all_kinks(parameters[0])
+            draft.row["last_see_no_tie"] = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
+
+    def _write(self, step: int, weights: Sequence[Tensor]) -> None:
+        draft = self._open()
+        draft.add_state("weights_after", weights, "weight_checksum")
+        draft.row["step"], draft.row["is_smooth"] = step, self._graph.is_smooth
+        draft.note_epsilon(self._graph.epsilon)
+        self._draft, self._is_evaluating, self._follows_module = None, False, False
+        if not self.writer.rows and torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.writer.write_event("world", ranks=torch.distributed.get_world_size())
+        self.writer.write_row(draft.finished())
+        self._last_exit = draft.exit
+
+
+def _zeros_for(parameter: Tensor) -> Tensor:
+    """A missing gradient is the same as one of zeros. These take no memory."""
+    plain = readable(parameter)
+    return parameter if plain is None else plain.new_zeros(()).expand(plain.numel())

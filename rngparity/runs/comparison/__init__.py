@@ -1,0 +1,1 @@
+"""Finding the step at which two run records part, and the cause."""

@@ -1,0 +1,76 @@
+"""Which update of one run is which of the other, where either may have been resumed from a checkpoint."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rngparity.runs.comparison.distances import FLOAT32_FLOOR, apart, norm
+from rngparity.runs.format.reading import RankRecord
+from rngparity.runs.format.rows import Rows
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """The updates that two records of one rank have in common.
+
+    Attributes:
+        steps: Each update's step, as the run that began first counts it.
+        skipped: For each record, its updates before these.
+    """
+
+    a: Rows
+    b: Rows
+    steps: Rows
+    skipped: tuple[int, int]
+
+
+def align(a: RankRecord, b: RankRecord) -> Aligned:
+    in_a, in_b = _starts(a, b) if len(a.rows) and len(b.rows) else (0, 0)
+    length = max(0, min(len(a.rows) - in_a, len(b.rows) - in_b))
+    earlier, start = (b, in_b) if in_b else (a, in_a)
+    steps = earlier.rows["step"][start : start + length] + earlier.first_step
+    return Aligned(a.rows[in_a : in_a + length], b.rows[in_b : in_b + length], steps, (in_a, in_b))
+
+
+def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:
+    """By equal weights, or else by the optimizer's count of steps, or else by the nearest weights."""
+    in_a, in_b = _gaps(a.rows, b.rows), _gaps(b.rows, a.rows)
+    if in_a.min() <= min(FLOAT32_FLOOR, in_b.min()):
+        return _best_match(in_a, a.rows, b.rows), 0
+    if in_b.min() <= FLOAT32_FLOOR:
+        return 0, _best_match(in_b, b.rows, a.rows)
+    if ahead := b.first_step - a.first_step:
+        start = int(np.searchsorted((a if ahead > 0 else b).rows["step"], abs(ahead)))
+        return (start, 0) if ahead > 0 else (0, start)
+    if min(in_a.min(), in_b.min()) >= in_a[0] / 2:
+        return 0, 0
+    return (int(in_a.argmin()), 0) if in_a.min() <= in_b.min() else (0, int(in_b.argmin()))
+
+
+def _gaps(rows: Rows, other: Rows) -> Rows:
+    """How far the other's first weights are from those on entry to each update, and to one after the last."""
+    first = other[0]
+    is_like = rows["parameter_shapes"] == first["parameter_shapes"]
+    size = norm(other["weights_before"][:1])[0]
+    if not size > 0:  # a loop with no weights, or weights of zero, begins at its beginning
+        return np.where(np.arange(len(rows) + 1) == 0, 0.0, np.inf)
+    gaps = np.where(is_like, apart(rows["weights_before"], first["weights_before"]), np.inf)
+    last = rows[np.flatnonzero(is_like & (rows["step"] == rows["step"][-1]))]
+    beyond = apart(last["weights_after"], first["weights_before"]).min(initial=np.inf)
+    return np.nan_to_num(np.append(gaps, beyond) / size, nan=np.inf, posinf=np.inf)  # type: ignore[no-any-return]
+
+
+def _best_match(gaps: Rows, rows: Rows, other: Rows) -> int:
+    """A learning rate of about 0 leaves several updates with like weights: the optimizer's state decides."""
+    near = np.flatnonzero(gaps[:-1] <= FLOAT32_FLOOR)
+    if not len(near):
+        return len(rows)
+    found, first = rows[near], other[0]
+    moments = np.nan_to_num(apart(found["first_moment"], first["first_moment"]))
+    has_other_state = moments > norm(other["first_moment"][:1])[0] / 100
+    has_other_batch = (found["batch_digests"] != first["batch_digests"]).any(axis=1)
+    best = np.lexsort((has_other_batch, has_other_state, gaps[near]))[0]
+    is_as_good_at_start = near[0] == 0 and not has_other_state[0] and not has_other_batch[0]
+    if is_as_good_at_start:
+        return 0
+    return len(rows) if gaps[-1] < gaps[near[best]] else int(near[best])

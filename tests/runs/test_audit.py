@@ -1,0 +1,124 @@
+"""`audit` finds shared numbers, and none in a sound run."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from training_runs import Run, batch_of, setting
+
+import rngparity
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(use of fork|worker processes in total)")
+
+
+def causes(path):
+    return [finding.cause for finding in rngparity.audit(path).findings]
+
+
+def reseed(_):
+    torch.manual_seed(3)
+
+
+def test_a_sound_run_has_no_finding(plain):
+    result = rngparity.audit(plain)
+    assert result.ok and "8 steps, 1 rank" in str(result)
+
+
+def test_a_reseed_before_each_step_is_found_with_its_line(tmp_path):
+    (finding,) = rngparity.audit(Run().record(tmp_path, at=dict.fromkeys(range(2, 8), reseed))).findings
+    assert finding.cause == "steps" and "step 3 repeats the random numbers of step 2" in finding.message
+    assert f"{__file__}:{reseed.__code__.co_firstlineno + 1}" in finding.message
+
+
+def test_a_reseed_before_each_epoch(tmp_path):
+    (finding,) = rngparity.audit(Run().record(tmp_path, at={0: reseed, 4: reseed})).findings
+    assert finding.cause == "epochs" and "4 of 8 steps" in finding.message
+
+
+def test_a_reseed_inside_forward(tmp_path):
+    assert causes(Run(activation=lambda x: reseed(x) or x).record(tmp_path)) == ["steps"]
+
+
+def test_a_state_that_is_put_back_after_each_forward(tmp_path):
+    assert causes(Run(wrap=rngparity.guard(None)).record(tmp_path)) == ["steps"]
+
+
+def test_harmless_reseeds(tmp_path):
+    each_step = {step: lambda _, step=step: torch.manual_seed(step) for step in range(8)}
+    assert causes(Run().record(tmp_path / "a", at=each_step)) == []
+    assert causes(Run(rate=0).record(tmp_path / "b", at=dict.fromkeys(range(8), reseed))) == []
+
+
+@pytest.mark.parametrize(
+    ("seed_by_rank", "batch_by_rank", "rate", "expected"),
+    [(0, 1, 0.2, ["ranks"]), (1, 1, 0.2, []), (0, 1, 0, []), (0, 0, 0.2, [])],
+    ids=["one seed", "seeded by rank", "no draws", "one batch, as under tensor parallelism"],
+)
+def test_ranks(tmp_path, monkeypatch, seed_by_rank, batch_by_rank, rate, expected):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank))
+        shard = setting("batch_of", lambda step, shift=100 * rank * batch_by_rank: batch_of(step + shift))
+        Run(rate=rate, seed=rank * seed_by_rank).record(tmp_path, 3, at={0: shard})
+    assert causes(tmp_path) == expected
+    assert ("ranks 0, 1 and 2 share their masks" in str(rngparity.audit(tmp_path))) == bool(expected)
+
+
+class Noisy(Dataset):
+    def __init__(self, generator=np.random):
+        self.generator = generator
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor(self.generator.random(12), dtype=torch.float32), torch.zeros(4)
+
+
+def trained_on(loader, path, epochs=2, before_epoch=lambda epoch: None):
+    run = Run(rate=0)
+    with rngparity.record(path):
+        for epoch in range(epochs):
+            before_epoch(epoch)
+            for batch in loader:
+                run.batch_of = lambda _, batch=batch: batch
+                run.step(0)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dataset", "init", "expected"),
+    [
+        (Noisy(), None, []),
+        (Noisy(), lambda worker: np.random.seed(0), ["workers", "epochs"]),
+        (Noisy(), np.random.seed, ["epochs"]),
+        (Noisy(np.random.default_rng(0)), None, ["workers", "epochs"]),
+    ],
+    ids=["sound", "one seed", "the worker's number", "the dataset's own generator"],
+)
+def test_workers(tmp_path, dataset, init, expected):
+    loader = DataLoader(dataset, 2, num_workers=2, worker_init_fn=init, multiprocessing_context="fork")
+    trained_on(loader, tmp_path)
+    assert causes(tmp_path) == expected
+    assert loader.worker_init_fn is init and "4 loader workers" in str(rngparity.audit(tmp_path))
+
+
+def test_the_workers_of_two_ranks_with_one_seed(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        trained_on(DataLoader(Noisy(), 4, num_workers=1, multiprocessing_context="fork"), tmp_path, epochs=1)
+    (finding,) = rngparity.audit(tmp_path).findings
+    assert finding.cause == "workers" and "on ranks 0 and 1" in finding.message
+
+
+def test_epochs_in_one_order(tmp_path):
+    sampler = DistributedSampler(Noisy(), 1, 0)
+    sharded, shuffled = DataLoader(Noisy(), 4, sampler=sampler), DataLoader(Noisy(), 4, shuffle=True)
+    trained_on(sharded, tmp_path / "stuck")
+    assert "set_epoch" in str(rngparity.audit(tmp_path / "stuck"))
+    trained_on(shuffled, tmp_path / "reseeded", before_epoch=reseed)
+    assert causes(tmp_path / "reseeded") == ["epochs"]
+    trained_on(sharded, tmp_path / "sound", before_epoch=sampler.set_epoch)
+    trained_on(shuffled, tmp_path / "validated", before_epoch=lambda _: list(sharded))
+    assert causes(tmp_path / "sound") == causes(tmp_path / "validated") == []

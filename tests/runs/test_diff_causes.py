@@ -1,0 +1,380 @@
+"""`diff` names the first step that differs by more than rounding, and the cause."""
+
+import copy
+import json
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from training_runs import STEPS, Net, Run, batch_of, nudge, setting, verdict
+
+import rngparity
+
+SGD = partial(torch.optim.SGD, momentum=0.9)
+
+
+def one_element_changed(step):
+    x, y = batch_of(step)
+    x[3, 5] += 0.01
+    return x, y
+
+
+def scaling_gradient(factor):
+    return lambda run: setattr(run, "after_backward", lambda: run.model.second.weight.grad.mul_(factor))
+
+
+FAULTS = {
+    "one weight": ("weights", lambda run: run.model.first.weight.data[2, 3].add_(1e-3)),
+    "lr": ("weights", lambda run: run.optimizer.param_groups[0].update(lr=1.001e-2)),
+    "state cleared": ("weights", lambda run: run.optimizer.state.clear()),
+    "one moment": ("weights", lambda run: run.optimizer.state[run.model.first.weight]["exp_avg"].zero_()),
+    "a draw between steps": ("generator", lambda run: torch.rand(1)),
+    "one element": ("data", setting("batch_of", one_element_changed)),
+    "rows swapped": ("data", setting("batch_of", lambda step: [t.flip(0) for t in batch_of(step)])),
+    "a row fewer": ("data", setting("batch_of", lambda step: [t[1:] for t in batch_of(step)])),
+    "an extra draw": ("streams", setting("extra_draw", True)),
+    "outputs": ("values", setting("gain", 1.001)),
+    "targets": ("values", setting("batch_of", lambda step: (batch_of(step)[0], batch_of(99)[1]))),
+    "gradient": ("values", scaling_gradient(1.01)),
+    "overflow": ("values", setting("gain", float("inf"))),
+}
+
+
+@pytest.mark.parametrize("has_drifted", [False, True])
+@pytest.mark.parametrize(("cause", "fault"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_named(plain, tmp_path, cause, fault, has_drifted):
+    faulty = Run().record(tmp_path, at={5: fault} | ({1: nudge} if has_drifted else {}))
+    assert verdict(plain, faulty) == verdict(faulty, plain) == (cause, 5)
+    difference = rngparity.diff(plain, faulty)
+    assert not difference.ok and difference.mend
+    assert (difference.command is not None) == (cause in ("streams", "values"))
+    assert ("differ only by rounding" if has_drifted else "are identical") in str(difference)
+
+
+def test_the_same_run_is_identical_whatever_the_generators_that_it_does_not_use(plain, tmp_path):
+    random.seed(5)
+    difference = rngparity.diff(plain, Run().record(tmp_path))
+    assert (difference.cause, difference.step, difference.ok) == ("identical", None, True)
+    assert difference.notes == ("The runs differ in the state of Python's generator. No step used that.",)
+
+
+def test_another_seed_gives_other_weights(plain, tmp_path):
+    assert verdict(plain, Run(seed=1).record(tmp_path)) == ("weights", 0)
+
+
+def test_an_update_that_differs_is_found_in_the_last_step_too(plain, tmp_path):
+    def shrink(run):
+        run.optimizer.register_step_post_hook(lambda *_: run.model.second.bias.data.mul_(0.99))
+
+    difference = rngparity.diff(plain, Run().record(tmp_path, at={STEPS - 1: shrink}))
+    assert (difference.cause, difference.step) == ("values", STEPS - 1)
+    assert "another update" in difference.explanation
+
+
+def test_values_in_a_step_that_draws_may_be_reordered_draws(plain, tmp_path):
+    at = {2: setting("gain", 2)}
+    assert "reordered draws" in str(rngparity.diff(plain, Run().record(tmp_path / "a", at=at)))
+    dry = Run(rate=0).record(tmp_path / "b"), Run(rate=0).record(tmp_path / "c", at=at)
+    assert "reordered draws" not in str(rngparity.diff(*dry))
+
+
+@pytest.mark.parametrize(
+    ("name", "draw", "seed"),
+    [("Python's", random.random, random.seed), ("NumPy's", np.random.rand, np.random.seed)],
+)
+def test_the_generator_is_named(tmp_path, name, draw, seed):
+    def recorded(path, at):
+        seed(0)
+        run = Run(rate=0, activation=lambda x: x * draw())
+        return run.record(path, at=at)
+
+    difference = rngparity.diff(recorded(tmp_path / "a", {}), recorded(tmp_path / "b", {4: lambda _: draw()}))
+    assert (difference.cause, difference.step) == ("generator", 4)
+    assert difference.evidence["generators"].startswith(name)
+
+
+def test_a_private_generator_can_be_watched(tmp_path):
+    own = torch.Generator()
+    for name, at in ("a", {}), ("b", {4: lambda _: own.manual_seed(9)}):
+        own.manual_seed(0)
+        with rngparity.record(tmp_path / name, generators=[own]):
+            Run(rate=0, activation=lambda x: x * torch.rand(16, generator=own)).train(at=at)
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("generator", 4)
+
+
+def test_a_draw_that_changes_no_result_is_only_a_note(tmp_path):
+    a, b = (
+        Run(rate=0).record(tmp_path / "a"),
+        Run(rate=0).record(tmp_path / "b", at={2: setting("extra_draw", True)}),
+    )
+    difference = rngparity.diff(a, b)
+    assert difference.cause == "identical"
+    assert "From step 2, the runs took other numbers from torch's CPU generator" in str(difference)
+
+
+def test_a_coin_that_agrees_by_luck_is_traced_back_to_the_state(tmp_path):
+    def recorded(path, seed):
+        run = Run(rate=0, activation=lambda x: x * (random.random() < 0.8))
+        return run.record(path, 30, at={3: lambda _: random.seed(seed)})
+
+    random.seed(0)
+    a = recorded(tmp_path / "a", 3)
+    random.seed(0)
+    difference = rngparity.diff(a, recorded(tmp_path / "b", 4))
+    assert (difference.cause, difference.step, difference.evidence["results"]) == ("generator", 3, "same")
+
+
+@pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
+def test_rounding_that_grows_stays_rounding_and_a_later_jump_is_found(tmp_path, activation):
+    make = partial(Run, optimizer=lambda parameters, lr: SGD(parameters, 15 * lr), activation=activation)
+    a = make().record(tmp_path / "a", 150)
+    b = make().record(tmp_path / "b", 150, at={1: nudge})
+    difference = rngparity.diff(a, b)
+    assert (difference.cause, difference.step, difference.ok) == ("rounding", None, True)
+    drift = difference.comparison.drift.results["outputs"].distance
+    late = int(np.flatnonzero(drift > 5 * drift[1])[-1])
+    jumped = make().record(tmp_path / "c", late + 2, at={1: nudge, late: setting("gain", 1.05)})
+    assert verdict(a, jumped) == ("values", late)
+
+
+class AtTheKink(Run):
+    """At step 3 one unit's input is a rounding error away from 0, on the side of `sign`."""
+
+    def __init__(self, sign):
+        super().__init__(optimizer=SGD, rate=0, activation=self.rectified)
+        self.sign, self.is_near = sign, False
+        self.model.second.weight.data[:, 5] /= 20  # as one unit of many
+
+    def rectified(self, x):
+        if self.is_near:
+            x.data[2, 5] = self.sign * 1e-8
+        return x.relu()
+
+
+def test_a_tie_is_rounding_and_a_jump_that_no_tie_makes_is_not(tmp_path):
+    def recorded(name, sign, fault=lambda run: None):
+        at = {3: setting("is_near", True), 4: setting("is_near", False), 6: fault}
+        return AtTheKink(sign).record(tmp_path / name, at=at | ({1: nudge} if name != "a" else {}))
+
+    def noise_in(*names):
+        def add(run):
+            for name in names:
+                gradient = run.model.get_parameter(name).grad
+                gradient += 1e-3 * gradient.roll(1)
+
+        return lambda run: setattr(run, "after_backward", partial(add, run))
+
+    a = recorded("a", 1)
+    tied = rngparity.diff(a, recorded("b", -1))
+    assert tied.cause == "rounding" and "first at step 3, no more than they do when a tie" in str(tied)
+    assert verdict(a, recorded("c", 1, noise_in("second.weight"))) == ("values", 6)
+    assert verdict(a, recorded("d", 1, noise_in("first.weight", "second.weight"))) == ("values", 6)
+
+
+def test_a_distance_that_decides_nothing_is_inconclusive(plain, tmp_path):
+    difference = rngparity.diff(plain, Run().record(tmp_path, at={3: setting("gain", 1 + 3e-5)}))
+    assert (difference.cause, difference.step, difference.ok) == ("inconclusive", 3, False)
+
+
+def test_autocast_widens_the_floor_but_hides_no_other_masks(tmp_path):
+    def recorded(name, at):
+        run = Run(wrap=torch.autocast("cpu", torch.bfloat16), rate=0.01)
+        return run.record(tmp_path / name, at=at)
+
+    a = recorded("a", {})
+    assert verdict(a, recorded("b", {1: nudge, 2: setting("gain", 1.01)})) == ("rounding", None)
+    assert verdict(a, recorded("sudden", {2: setting("gain", 1.02)})) == ("inconclusive", 2)
+    assert verdict(a, recorded("c", {2: setting("gain", 1.5)})) == ("values", 2)
+    assert verdict(a, recorded("d", {2: setting("extra_draw", True)}))[0] in ("streams", "generator")
+
+
+def resumed(path, optimizer, step, lose=None):
+    first = Run(optimizer=optimizer).train(step)
+    saved = copy.deepcopy((first.model.state_dict(), first.optimizer.state_dict(), rngparity.get_state()))
+    run = Run(optimizer=optimizer, seed=7)
+    run.model.load_state_dict(saved[0])
+    if lose == "weights":
+        run.model.first.bias.data.add_(1e-3)
+    if lose != "optimizer":
+        run.optimizer.load_state_dict(saved[1])
+    if lose != "generator":
+        rngparity.set_state(saved[2])
+    if lose == "data":
+        run.batch_of = lambda later: batch_of(later - step)
+    return run.record(path, STEPS + 2, step)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, SGD], ids=["counts its steps", "does not"])
+@pytest.mark.parametrize(
+    ("lose", "expected"),
+    [
+        (None, ("identical", None)),
+        ("weights", ("weights", 5)),
+        ("optimizer", ("weights", 5)),
+        ("generator", ("generator", 5)),
+        ("data", ("data", 5)),
+    ],
+)
+def test_a_resumed_run_is_aligned(tmp_path, optimizer, lose, expected):
+    whole, rest = Run(optimizer=optimizer).record(tmp_path / "a"), resumed(tmp_path / "b", optimizer, 5, lose)
+    assert verdict(whole, rest) == verdict(rest, whole) == expected
+    assert rngparity.diff(whole, rest).compared == (5, STEPS - 1)
+
+
+def test_the_text_and_the_json(plain, tmp_path):
+    difference = rngparity.diff(plain, resumed(tmp_path, torch.optim.AdamW, 5, "generator"))
+    lines = str(difference).splitlines()
+    assert lines.pop(2).startswith("  results: outputs ")
+    assert lines == [
+        "steps 0 to 4 led to identical weights; the runs part at step 5, the first after the resume",
+        "  weights: same   data: same   generators: torch's CPU generator differs on entry",
+        "  cause: generator (its state was not restored; this is not rounding)",
+        "  To mend: save rngparity.get_state() with the checkpoint, or use rngparity.keyed(seed, step)",
+    ]
+    document = json.loads(difference.to_json())
+    assert [document[key] for key in ("ok", "cause", "step", "compared")] == [False, "generator", 5, [5, 7]]
+
+
+@pytest.mark.parametrize(("optimizer", "step"), [(SGD, STEPS), (torch.optim.AdamW, STEPS + 1)])
+def test_records_with_no_step_in_common_are_inconclusive(tmp_path, optimizer, step):
+    early, late = Run(optimizer=optimizer).record(tmp_path / "a"), resumed(tmp_path / "b", optimizer, step)
+    assert verdict(early, late) == verdict(late, early) == ("inconclusive", None)
+
+
+def test_a_warm_up_from_zero_is_no_resume(tmp_path):
+    at = {
+        step: lambda run, lr=step * 1e-9: run.optimizer.param_groups[0].update(lr=lr) for step in range(STEPS)
+    }
+    a = Run(optimizer=torch.optim.SGD).record(tmp_path / "a", at=at)
+    b = Run(optimizer=torch.optim.SGD).record(
+        tmp_path / "b", at=at | {3: lambda run: (at[3](run), torch.rand(1))}
+    )
+    assert verdict(a, b) == ("generator", 3)
+
+
+def test_a_new_optimizer_in_one_record_goes_on_counting(plain, tmp_path):
+    def reload(run):
+        state, run.optimizer = run.optimizer.state_dict(), torch.optim.AdamW(run.model.parameters())
+        run.optimizer.load_state_dict(state)
+
+    assert verdict(plain, Run().record(tmp_path, at={3: reload, 6: setting("gain", 2)})) == ("values", 6)
+
+
+class Accumulating(Run):
+    parts = 2
+
+    def step(self, step):
+        self.optimizer.zero_grad()
+        for x, y in zip(*(each.chunk(self.parts) for each in self.batch_of(step)), strict=True):
+            (self.loss(x, y) / self.parts).backward()
+        self.optimizer.step()
+
+
+def test_accumulation(tmp_path):
+    def last_row_changed(step):
+        x, y = batch_of(step)
+        return torch.cat([x[:-1], x[:1]]), y
+
+    a = Accumulating(rate=0).record(tmp_path / "a")
+    b = Accumulating(rate=0).record(tmp_path / "b", at={4: setting("batch_of", last_row_changed)})
+    assert verdict(a, b) == ("data", 4)
+    assert verdict(a, Run(rate=0).record(tmp_path / "c")) == ("rounding", None)
+    assert verdict(a, Run(rate=0).record(tmp_path / "d", at={4: setting("batch_of", last_row_changed)})) == (
+        "data",
+        4,
+    )
+
+
+class Adversarial(Run):
+    def __init__(self):
+        super().__init__()
+        self.critic = nn.Linear(4, 1)
+        self.critic_optimizer = torch.optim.Adam(self.critic.parameters())
+
+    def step(self, step):
+        noise, real = self.batch_of(step)
+        fake = self.model(noise)
+        for optimizer, loss in (
+            (
+                self.critic_optimizer,
+                lambda: self.critic(fake.detach()).mean() - self.critic(real).tanh().mean(),
+            ),
+            (self.optimizer, lambda: -self.critic(fake).mean()),
+        ):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("at", "expected"),
+    [
+        ({1: nudge}, ("rounding", None)),
+        ({1: nudge, 5: setting("gain", 1.01)}, ("values", 5)),
+        ({5: FAULTS["targets"][1]}, ("data", 5)),
+        ({5: FAULTS["lr"][1]}, ("weights", 5)),
+    ],
+)
+def test_two_optimizers_make_one_step(tmp_path, at, expected):
+    assert (
+        verdict(Adversarial().record(tmp_path / "a"), Adversarial().record(tmp_path / "b", at=at)) == expected
+    )
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_validation_pass_is_no_part_of_a_step(plain, tmp_path, grad):
+    def validate(run):
+        with torch.set_grad_enabled(grad):
+            run.model.eval()(batch_of(50)[0])
+        run.model.train()
+
+    assert verdict(plain, Run().record(tmp_path, at={3: validate})) == ("identical", None)
+
+
+def test_frozen_parameters_that_differ_are_weights(tmp_path):
+    for name, shift in ("a", 0), ("b", 0.1):
+        run = Run(optimizer=lambda parameters, lr: SGD(list(parameters)[2:], lr))
+        run.model.first.requires_grad_(False).bias.add_(shift)
+        run.record(tmp_path / name)
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("weights", 0)
+
+
+def test_results_that_differ_with_no_batch_in_sight_are_inconclusive(tmp_path):
+    def recorded(name, at):
+        run = Run()
+        run.forward = lambda x: F.linear(x, run.model.first.weight)[:, :4] * run.model.gain
+        return run.record(tmp_path / name, at=at)
+
+    a = recorded("a", {})
+    assert verdict(a, recorded("b", {})) == ("identical", None)
+    assert verdict(a, recorded("c", {3: setting("gain", 2)})) == ("inconclusive", 3)
+
+
+def test_a_loop_with_no_optimizer_marks_its_steps(tmp_path):
+    def sampled(name, at_four=lambda: None):
+        torch.manual_seed(0)
+        model, x = Net(), torch.ones(8, 12)
+        with rngparity.record(tmp_path / name), torch.no_grad():
+            for step in range(6):
+                if step == 4:
+                    at_four()
+                with rngparity.mark_step() as keep:
+                    x = model(x).repeat(1, 3) + torch.randn_like(x)
+                    keep(x)
+        return tmp_path / name
+
+    a = sampled("a")
+    assert rngparity.diff(a, sampled("b")).compared == (0, 5)
+    assert verdict(a, tmp_path / "b") == ("identical", None)
+    assert verdict(a, sampled("c", lambda: torch.rand(1))) == ("generator", 4)
+
+
+def test_marked_steps_that_hold_nothing_are_inconclusive(tmp_path):
+    for name in "ab":
+        with rngparity.record(tmp_path / name), rngparity.mark_step():
+            pass
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("inconclusive", 0)

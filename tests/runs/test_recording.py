@@ -1,0 +1,216 @@
+"""Recording changes nothing, and sees through compilers and pins."""
+
+import gc
+import tracemalloc
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from training_runs import STEPS, Run, batch_of, setting, verdict
+
+import rngparity
+from rngparity.compare.distance import distance, size
+from rngparity.generators import fingerprints
+from rngparity.runs.capture.sketches import Sketcher
+from rngparity.runs.format.reading import read_record
+
+
+def compile_model(run, **options):
+    run.forward = torch.compile(run.model, fullgraph=True, **options)
+
+
+def compile_in_place(run, **options):
+    run.model.compile(fullgraph=True, **options)
+
+
+def compile_part(run, **options):
+    run.model.first = torch.compile(run.model.first, **options)
+
+
+def compile_loss(run, **options):
+    run.loss = torch.compile(run.loss, fullgraph=True, **options)
+
+
+def compile_whole_step(run, **options):
+    @torch.compile(**options)
+    def step(x, y):
+        run.optimizer.zero_grad()
+        run.loss(x, y).backward()
+        run.optimizer.step()
+
+    run.step = lambda number: step(*run.batch_of(number))
+
+
+def compile_optimizer(run, **options):
+    run.optimizer.step = torch.compile(run.optimizer.step, **options)
+
+
+@pytest.mark.parametrize(
+    "compile_",
+    [compile_model, compile_in_place, compile_part, compile_loss, compile_whole_step, compile_optimizer],
+)
+def test_a_compiled_run_has_the_same_graphs_and_numbers(tmp_path, compile_):
+    def outcome(train):
+        torch.compiler.reset()
+        run, backend = Run(optimizer=torch.optim.SGD), CompileCounterWithBackend("aot_eager")
+        compile_(run, backend=backend)
+        train(run)
+        graphs = [graph.code for graph in backend.graphs]
+        return graphs, [p.tolist() for p in run.model.parameters()], fingerprints()["torch"]
+
+    def partly_recorded(run):
+        run.train(2).record(tmp_path / "part", 4, 2)
+        run.train(STEPS, 4)
+
+    bare = outcome(Run.train)
+    assert bare[0] and outcome(lambda run: run.record(tmp_path / "compiled")) == bare == outcome(
+        partly_recorded
+    )
+    eager = partial(Run, optimizer=torch.optim.SGD)
+    assert rngparity.diff(eager().record(tmp_path / "eager"), tmp_path / "compiled").ok
+    shifted = eager().record(
+        tmp_path / "shifted", at={3: setting("batch_of", lambda step: batch_of(step + 1))}
+    )
+    assert verdict(shifted, tmp_path / "compiled") == ("data", 3)
+    scaled = eager().record(tmp_path / "scaled", at={3: setting("gain", 1.1)})
+    assert verdict(scaled, tmp_path / "compiled") == ("values", 3)
+
+
+def test_pinned_inductor_differs_from_eager_only_by_rounding(plain, tmp_path):
+    assert verdict(plain, Run(rngparity.pin).record(tmp_path / "b")) == ("rounding", None)
+
+
+class Keyed(Run):
+    def __init__(self, executor, key=lambda step: step):
+        super().__init__(partial(rngparity.pin, executor=executor, streams="philox"))
+        self.key = key
+
+    def step(self, step):
+        with rngparity.keyed(0, self.key(step)):
+            super().step(step)
+
+
+def test_a_key_counts_as_a_generator(tmp_path):
+    a = Keyed("eager").record(tmp_path / "a")
+    assert rngparity.diff(a, Keyed("aot_eager").record(tmp_path / "b", at={2: lambda _: torch.rand(1)})).ok
+    stuck = Keyed("eager", lambda step: min(step, 3)).record(tmp_path / "c")
+    difference = rngparity.diff(a, stuck)
+    assert (difference.cause, difference.step) == ("generator", 4)
+    assert "rngparity.keyed" in difference.evidence["generators"]
+    assert [finding.cause for finding in rngparity.audit(stuck).findings] == ["steps"]
+
+
+@pytest.mark.needs("thunder")
+def test_thunder_does_not_see_the_recorder(tmp_path):
+    import thunder
+
+    run = Run(rate=0)
+    run.loss = thunder.jit(run.loss)
+    assert rngparity.diff(Run(rate=0).record(tmp_path / "a"), run.record(tmp_path / "b")).ok
+
+
+def test_nothing_is_left_patched_after_an_exception(tmp_path):
+    def hooks():
+        return nn.Module.__call__, torch.autograd._engine_run_backward, torch.utils.data.DataLoader.__iter__
+
+    before = hooks()
+    with pytest.raises(ZeroDivisionError):
+        Run().record(tmp_path / "a", at={3: setting("activation", lambda x: 1 / 0)})
+    assert hooks() == before
+    Run().train(2)
+    assert len(read_record(tmp_path / "a").ranks[0].rows) == 3
+
+
+def test_the_users_modes_see_the_same_ops(tmp_path):
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen[-1].append(op)
+            return op(*args, **(kwargs or {}))
+
+    seen = []
+    for train in partial(Run().train, 2), partial(Run().record, tmp_path, 2):
+        seen.append([])
+        with Listing():
+            train()
+    assert seen[0] == seen[1] and len(read_record(tmp_path).ranks[0].rows) == 2
+
+
+def test_each_step_copies_to_the_host_once(tmp_path):
+    run = Run().train(1)
+    with torch.profiler.profile() as profile, pytest.MonkeyPatch.context() as patch:
+        copies = []
+        patch.setattr(torch.Tensor, "cpu", lambda tensor: copies.append(tensor) or tensor)
+        run.record(tmp_path, 4, 1)
+    with torch.profiler.profile() as bare:
+        run.train(4, 1)
+    reads = [
+        sum(event.name == "aten::_local_scalar_dense" for event in each.events()) for each in (profile, bare)
+    ]
+    assert len(copies) == 3 and reads[0] == reads[1]
+
+
+def test_memory_stays_flat_and_a_step_is_small(tmp_path):
+    run = Run()
+    with rngparity.record(tmp_path):
+        run.train(10)
+        tracemalloc.start()
+        sizes = []
+        for _ in range(2):
+            run.train(60).losses.clear()
+            gc.collect()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 60 * 1000  # a row has 2,500, and Python's own caches still fill
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 130 * 3000
+
+
+def test_sparse_gradients_masked_outputs_and_closures(tmp_path):
+    class Masked(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens).masked_fill(torch.arange(4) == 3, -torch.inf)
+
+    for name, gain in ("a", 1), ("b", 1 + 2e-7), ("c", 1.01):
+        torch.manual_seed(0)
+        model = Masked(9, 4, sparse=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with rngparity.record(tmp_path / name):
+            for step in range(3):
+                scale = gain if step == 2 else 1
+                optimizer.step(lambda: (model(torch.arange(5)).logsumexp(1).sum() * scale).backward())  # noqa: B023
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("rounding", None)
+    assert verdict(tmp_path / "a", tmp_path / "c") == ("values", 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: [torch.randn(40)],
+        lambda: [torch.ones(300, 200)],
+        lambda: [torch.randn(256, 1) * torch.randn(128), torch.randn(5, 7).T.half()],
+        lambda: [torch.randn(5_000_000), torch.randn(3)],
+    ],
+    ids=["short", "constant", "rank one", "larger than the scratch memory"],
+)
+def test_a_sketch_keeps_the_norm_whatever_the_strides(make):
+    sketch = partial(Sketcher(torch.device("cpu")).sketch, width=127, with_checksum=True, may_be_masked=False)
+    tensors = make()
+    found, checksum = sketch(tensors)
+    assert 0.3 < found.norm() / torch.cat([each.flatten().float() for each in tensors]).norm() < 3
+    again = sketch([each.t().contiguous().t() for each in tensors])
+    assert torch.equal(again[0], found) and again[1] == checksum
+    tensors[0].view(-1)[7] *= 1 + 2**-22
+    moved = sketch(tensors)
+    assert moved[1] != checksum and distance(moved[0], found).rms < 1e-6 * size(found).rms
+
+
+def test_a_digest_sees_one_token_and_the_order_in_a_long_batch():
+    digest, tokens = Sketcher(torch.device("cpu")).digest, torch.randint(1000, (20_000,))
+    others = [
+        tokens.roll(1),
+        tokens + (torch.arange(20_000) == 9000),
+        tokens + (torch.arange(20_000) == 19_999),
+    ]
+    assert len({digest(each).item() for each in [tokens, tokens.view(100, 200).int(), *others]}) == 4
