@@ -21,6 +21,7 @@ NAMES = {
         _prims_common.make_contiguous_strides_for autograd._engine_run_backward _foreach_copy_
         nn.Module._replicate_for_data_parallel library._scoped_library
         overrides._get_current_function_mode_stack random._manual_seed_impl
+        nn.Module._buffers nn.Module._non_persistent_buffers_set
         autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
@@ -59,6 +60,7 @@ NAMES = {
         symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape""",
     "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals _disable_current_modes
         _get_current_dispatch_mode _pop_mode _pop_mode_temporarily _push_mode""",
+    "torch.utils._triton": "has_triton",
     "torch.utils.checkpoint": """_CachedTorchDispatchMode CheckpointFunction.apply
         _checkpoint_without_reentrant_generator _checkpoint_without_reentrant_generator_impl""",
     "thunder": "_recursive_jit_call_warning",

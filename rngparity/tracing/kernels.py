@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -64,6 +65,12 @@ def _copy_for_kernel(tensor: Tensor) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), lead)
 
 
+@lru_cache(1024)  # reading a default from a schema takes longer than a small kernel
+def _parameters_of(op: OpOverload) -> tuple[list[str], dict[str, Any]]:
+    schema = op._schema.arguments
+    return [a.name for a in schema], {a.name: a.default_value for a in schema if a.has_default_value()}
+
+
 @dataclass(frozen=True)
 class KernelCall:
     """One call of a kernel that may draw."""
@@ -85,9 +92,8 @@ class KernelCall:
     @property
     def arguments(self) -> dict[str, Any]:
         """Every argument by name, defaults included."""
-        schema = self.op._schema.arguments
-        defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
-        return defaults | {a.name: value for a, value in zip(schema, self.args, strict=False)} | self.kwargs
+        names, defaults = _parameters_of(self.op)
+        return defaults | dict(zip(names, self.args, strict=False)) | self.kwargs
 
     @property
     def reads_self(self) -> bool:

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from pinning_tools import first_key, needing, seeded
 
 from rngparity import pin
-from rngparity.pinning.common.philox_stream import block, philox
+from rngparity.pinning.common import philox_lanes, philox_stream
+from rngparity.pinning.common.philox_stream import block, philox, philox_at
 from rngparity.pinning.dynamo import inductor
 from rngparity.simulator import philox as model
 
@@ -116,7 +117,32 @@ def test_random123s_known_answers():
     assert words == (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
 
 
-def test_a_large_draw_of_odd_size():
+@pytest.fixture(params=["in C", "with no C compiler"])
+def either_kernel(request, monkeypatch):
+    if request.param != "in C":
+        monkeypatch.setenv("CC", "no-such-compiler")
+    philox_lanes.library.cache_clear()
+    assert (philox_lanes.library() is not None) == (request.param == "in C")
+    yield
+    philox_lanes.library.cache_clear()
+
+
+@pytest.mark.parametrize("normal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_numbers_at_any_positions(either_kernel, dtype, normal):
+    state, positions = torch.tensor([KEY, 2**40]), torch.arange(70_001).flip(0)[::3]
+    whole = philox(state, 1, [70_001], dtype, normal)
+    assert philox_at(state, 1, positions, dtype, normal).equal(whole[positions])
+
+
+def test_a_unit_of_one_becomes_zero(either_kernel):
+    state, position = torch.tensor([1, 10]), 566_684
+    assert block(1, 10, position // 4)[0] >= 2**32 - 128
+    assert philox(state, 0, [position + 1], torch.float32, False)[-1] == 0
+    assert philox_at(state, 0, torch.tensor(position), torch.float32, False) == 0
+
+
+def test_a_large_draw_of_odd_size(either_kernel):
     count, state = 200_003, torch.tensor([2**62 - 1, 3])
     for dtype, name in (torch.float32, "float32"), (torch.float64, "float64"):
         assert np.array_equal(
@@ -147,7 +173,7 @@ def every_form(x):
     "in_cpp", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["cpp", "portable"]
 )
 def test_inductor_inlines_the_same_bits(in_cpp):
-    """The portable expression is what Triton gets."""
+    """The portable expression is what other backends get, and but for its products, Triton."""
     from torch._inductor import config
     from torch._inductor.utils import run_and_get_code
 
@@ -181,10 +207,10 @@ def test_the_extreme_words_stay_in_range(word):
             for x in floats
         ]
 
-    def words(key, offset, start, stop):
-        return torch.tensor([[word, word, word, 0]]).expand(stop - start, 4)
+    def words(key, offset, blocks):
+        return torch.tensor([[word, word, word, 0]]).expand(len(blocks), 4)
 
-    with patch("rngparity.pinning.common.philox_stream._words_on_cpu", words):
+    with patch.object(philox_lanes, "library", lambda: None), patch.object(philox_stream, "_words", words):
         for unit, ranged, exponential, normal, integers in pin(extremes, "eager", "philox")():
             assert 0 <= unit.min() <= unit.max() < 1 and 1 <= ranged.min() <= ranged.max() < 3
             assert 0 < exponential.min() <= exponential.max() < math.inf and normal.isfinite().all()

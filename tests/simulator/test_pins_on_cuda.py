@@ -12,6 +12,8 @@ from torch.nn import functional as F
 
 import rngparity
 from rngparity import PinError, pin
+from rngparity.pinning.common import philox_stream
+from rngparity.pinning.common.philox_stream import philox, philox_at
 
 pytestmark = pytest.mark.usefixtures("on_simulated_device")
 
@@ -38,6 +40,19 @@ def test_philox_under_triton_gives_the_cpus_golden_values():
     assert all(each.is_cuda for each in exact)
     torch.testing.assert_close(exact, expected[0], rtol=0, atol=0, check_device=False)
     torch.testing.assert_close(rounded, expected[1], rtol=1e-5, atol=1e-5, check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "normal"),
+    [(torch.float32, False), (torch.bfloat16, False), (torch.float64, False), (torch.float32, True)],
+)
+def test_an_uncompiled_draw_is_one_kernel_with_the_cpus_numbers(dtype, normal):
+    state, positions = torch.tensor([1, 2**33]), torch.arange(601) * (2**33 + 1)
+    on_gpu = state.cuda(), positions.cuda()
+    with patch.object(philox_stream, "_numbers", side_effect=AssertionError("it took the path of many ops")):
+        found = philox(on_gpu[0], 3, [601], dtype, normal), philox_at(on_gpu[0], 3, on_gpu[1], dtype, normal)
+    expected = philox(state, 3, [601], dtype, normal), philox_at(state, 3, positions, dtype, normal)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 * normal, check_device=False)
 
 
 def test_a_scalar_drawn_on_the_cpu_enters_a_triton_kernel():

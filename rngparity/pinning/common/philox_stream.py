@@ -4,22 +4,28 @@ tests/pinning/test_philox_stream.py holds the golden values.
 """
 
 import math
+import os
+import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._triton import has_triton
+
+from rngparity.pinning.common import philox_lanes
 
 WORD = 0xFFFFFFFF
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 ROUNDS = 10
 
-_BLOCKS_AT_ONCE_ON_A_CPU = 2**14  # the words of so many blocks stay in the cache
-_BLOCKS_AT_ONCE_ON_A_GPU = 2**20
+_NUMBERS_AT_ONCE_ON_A_CPU = 2**16  # the words of so many stay in the cache
+_NUMBERS_AT_ONCE_ON_A_GPU = 2**22
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,62 +36,103 @@ def numbers_per_block(dtype: torch.dtype) -> int:
     return 2 if dtype == torch.float64 else 4
 
 
-def block(key: Any, offset: Any, subsequence: Any) -> tuple[Any, Any, Any, Any]:
-    """Philox4x32-10, in signed 64-bit arithmetic that never overflows: ints, arrays or tensors will do."""
+def signed_product(word: Any, multiplier: int) -> tuple[Any, Any]:
+    """Its high and its low word, in signed 64-bit arithmetic that never overflows."""
+    # The multiplier exceeds 2**31. Less 2**32, it gives the same low word, and the high one less `word`.
+    product = word * (multiplier - 2**32)
+    return (product >> 32) + word, product & WORD
+
+
+def block(
+    key: Any, offset: Any, subsequence: Any, product: Callable[[Any, int], tuple[Any, Any]] = signed_product
+) -> tuple[Any, Any, Any, Any]:
+    """Philox4x32-10. Ints, arrays or tensors will do."""
     a, b, c, d = offset & WORD, offset >> 32, subsequence & WORD, subsequence >> 32
     key0, key1 = key & WORD, key >> 32
     for _ in range(ROUNDS):
-        # Both multipliers exceed 2**31. Less 2**32, they give the same low word and a high one less `a`.
-        p, q = a * (MULTIPLIERS[0] - 2**32), c * (MULTIPLIERS[1] - 2**32)
-        a, b, c, d = ((q >> 32) + c) ^ b ^ key0, q & WORD, ((p >> 32) + a) ^ d ^ key1, p & WORD
+        (high0, low0), (high1, low1) = product(a, MULTIPLIERS[0]), product(c, MULTIPLIERS[1])
+        a, b, c, d = high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0
         key0, key1 = (key0 + KEY_STEPS[0]) & WORD, (key1 + KEY_STEPS[1]) & WORD
     return a, b, c, d
 
 
-def _words_on_cpu(key: int, offset: int, start: int, stop: int) -> Tensor:
-    return torch.from_numpy(np.stack(block(key, offset, np.arange(start, stop, dtype=np.int64)), -1))
-
-
-def _numbers(words: Tensor, dtype: torch.dtype, normal: bool) -> Tensor:
+def _units_of(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Numbers in (0, 1]: a row of them for each block's row of words."""
     if dtype == torch.float64:
-        units = (words[:, 0::2] ^ (words[:, 1::2] << 21)).double().mul_(2.0**-53).add_(2.0**-54)
-    else:
-        units = words.float().mul_(2.0**-32).add_(2.0**-33)
-    if not normal:
-        return units.to(dtype).frac_()  # 1 becomes 0
-    radius, angle = units[:, 0::2].log().mul_(-2).sqrt_(), units[:, 1::2].frac() * (2 * math.pi)
+        return (words[:, 0::2] ^ (words[:, 1::2] << 21)).double().mul_(2.0**-53).add_(2.0**-54)
+    return words.float().mul_(2.0**-32).add_(2.0**-33)
+
+
+def _words(key: Any, offset: Any, blocks: Tensor) -> Tensor:
+    if blocks.is_cpu:  # NumPy's ops are the quicker
+        return torch.from_numpy(np.stack(block(key, offset, blocks.numpy()), -1))
+    return torch.stack(block(key, offset, blocks), -1)
+
+
+def _units(state: Tensor, draw: int, where: range | Tensor, dtype: torch.dtype) -> Tensor:
+    """Those of a range of positions that starts a block, or those at any positions, in a flat tensor."""
+    key, first = state.tolist() if state.is_cpu else state.unbind()
+    per_block = numbers_per_block(dtype)
+    if state.is_cpu and philox_lanes.library():
+        units = state.new_empty(len(where), dtype=working_dtype(dtype))
+        place = where.start // per_block if isinstance(where, range) else where
+        philox_lanes.write_units(units, int(key), int(first) + draw, place, one=1)
+        return units
+    if isinstance(where, range):
+        blocks = torch.arange(where.start // per_block, -(-where.stop // per_block), device=state.device)
+        return _units_of(_words(key, first + draw, blocks), dtype).view(-1)[: len(where)]
+    units = _units_of(_words(key, first + draw, where // per_block), dtype)
+    return units.gather(1, (where % per_block)[:, None])[:, 0]
+
+
+def _normal_pairs(units: Tensor) -> Tensor:
+    radius, angle = units[0::2].log().mul_(-2).sqrt_(), units[1::2].frac() * (2 * math.pi)
     return torch.stack([radius * angle.sin(), radius * angle.cos()], -1)
 
 
-def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, normal: bool) -> Tensor:
-    result = state.new_empty(shape, dtype=dtype)
-    flat, per_block = result.view(-1), numbers_per_block(dtype)
-    key, first = state.tolist() if state.is_cpu else state.unbind()
-    blocks = -(-len(flat) // per_block)
-    step = _BLOCKS_AT_ONCE_ON_A_CPU if state.is_cpu else _BLOCKS_AT_ONCE_ON_A_GPU
-    for start in range(0, blocks, step):
-        stop = min(start + step, blocks)
-        if state.is_cpu:
-            words = _words_on_cpu(int(key), int(first) + draw, start, stop)
-        else:
-            words = torch.stack(block(key, first + draw, torch.arange(start, stop, device=state.device)), -1)
-        part = flat[start * per_block : stop * per_block]
-        part.copy_(_numbers(words, dtype, normal).view(-1)[: len(part)])
+def _numbers(state: Tensor, draw: int, where: range | Tensor, dtype: torch.dtype, normal: bool) -> Tensor:
+    if not normal:
+        return _units(state, draw, where, dtype).to(dtype).frac_()  # 1 becomes 0
+    if isinstance(where, range):
+        pairs = range(where.start, where.stop + where.stop % 2)
+        return _normal_pairs(_units(state, draw, pairs, dtype)).view(-1)[: len(where)]
+    normals = _normal_pairs(_units(state, draw, torch.stack([where & -2, where | 1], -1).view(-1), dtype))
+    return normals.gather(1, (where & 1)[:, None])[:, 0]
+
+
+@cache
+def _triton_writer() -> Callable[..., None] | None:
+    """Triton builds its launchers with a C compiler."""
+    if not (has_triton() and any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"]))):
+        return None
+    from rngparity.pinning.common.philox_triton import write_numbers
+
+    return write_numbers
+
+
+def _filled(result: Tensor, state: Tensor, draw: int, positions: Tensor | None, normal: bool) -> Tensor:
+    dtype, count = result.dtype, result.numel()
+    if state.is_cuda and count and (write_numbers := _triton_writer()):
+        write_numbers(result, state.contiguous(), draw, positions, normal)
+    elif state.is_cpu and not normal and dtype == working_dtype(dtype) and philox_lanes.library():
+        key, first = state.tolist()
+        philox_lanes.write_units(result, key, first + draw, 0 if positions is None else positions, one=0)
+    else:
+        step = _NUMBERS_AT_ONCE_ON_A_CPU if state.is_cpu else _NUMBERS_AT_ONCE_ON_A_GPU
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            where = range(start, stop) if positions is None else positions.view(-1)[start:stop]
+            result.view(-1)[start:stop] = _numbers(state, draw, where, dtype, normal)
     return result
+
+
+def _philox(state: Tensor, draw: int, shape: Sequence[int], dtype: torch.dtype, normal: bool) -> Tensor:
+    return _filled(state.new_empty(shape, dtype=dtype), state, draw, None, normal)
 
 
 def _philox_at(state: Tensor, draw: int, positions: Tensor, dtype: torch.dtype, normal: bool) -> Tensor:
-    result = state.new_empty(positions.shape, dtype=dtype)
-    key, first = state.tolist() if state.is_cpu else state.unbind()
-    per_block, step = (
-        numbers_per_block(dtype),
-        _BLOCKS_AT_ONCE_ON_A_CPU if state.is_cpu else _BLOCKS_AT_ONCE_ON_A_GPU,
-    )
-    for part, at in zip(result.view(-1).split(step), positions.reshape(-1).split(step), strict=True):
-        words = torch.stack(block(key, first + draw, at // per_block), -1)
-        numbers = _numbers(words, dtype, normal).view(len(at), per_block)
-        part.copy_(numbers.gather(1, (at % per_block)[:, None])[:, 0])
-    return result
+    at = positions.to(state.device, torch.int64).contiguous()
+    return _filled(state.new_empty(positions.shape, dtype=dtype), state, draw, at, normal)
 
 
 # Inductor's caches know an op by its name alone, so the name changes with the code that lowers it.

@@ -25,10 +25,12 @@ from rngparity.pinning.common.philox_stream import (
     KEY_STEPS,
     MULTIPLIERS,
     ROUNDS,
+    WORD,
     block,
     numbers_per_block,
     philox,
     philox_at,
+    signed_product,
     working_dtype,
 )
 
@@ -115,6 +117,7 @@ class _Integer:
 
     __add__ = partialmethod(_with, "add")
     __mul__ = partialmethod(_with, "mul")
+    __floordiv__ = partialmethod(_with, "truncdiv")  # no position is negative
     __and__ = partialmethod(_with, "bitwise_and")
     __xor__ = partialmethod(_with, "bitwise_xor")
     __rshift__ = partialmethod(_with, "bitwise_right_shift")
@@ -138,8 +141,18 @@ def _below_one(unit: Any, dtype: torch.dtype) -> Any:
     return ops.where(ops.eq(unit, ops.constant(1, dtype)), ops.constant(0, dtype), unit)
 
 
-def _portable_unit(key: _Integer, offset: _Integer, position: _Integer, dtype: torch.dtype) -> Any:
-    a, b, c, d = block(key, offset, position >> (numbers_per_block(dtype) // 2))
+def _wrapping_product(word: _Integer, multiplier: int) -> tuple[_Integer, _Integer]:
+    """Triton's integers wrap, and it makes one instruction of this."""
+    product = (word & WORD) * multiplier
+    return (product >> 32) & WORD, product & WORD
+
+
+def _portable_unit(
+    key: _Integer, offset: _Integer, position: _Integer, dtype: torch.dtype, wraps: bool
+) -> Any:
+    product = _wrapping_product if wraps else signed_product
+    # From a division, unlike a shift, Triton learns that neighbours share a block, and computes it once.
+    a, b, c, d = block(key, offset, position // numbers_per_block(dtype), product)
     if dtype == torch.float64:
         even, odd, step = a ^ b * 2**21, c ^ d * 2**21, 2.0**-53
     else:
@@ -176,12 +189,13 @@ def _pointwise(
 ) -> Any:
     load, working = state.make_loader(), working_dtype(dtype)
     in_cpp = _writes_cpp(state.get_device())
+    wraps = state.get_device().type == "cuda" and config.cuda_backend == "triton"
 
     def unit_at(position: _Integer) -> Any:
         key, first = (_Integer(load([sympy.Integer(i)])) for i in range(2))
         if in_cpp:
             return cpp_unit(key.value, (first + draw).value, position.value, working)
-        return _portable_unit(key, first + draw, position, working)
+        return _portable_unit(key, first + draw, position, working, wraps)
 
     def element(index: Sequence[Any]) -> Any:
         position = _Integer(position_of(index))
