@@ -40,6 +40,8 @@ def run(options: argparse.Namespace) -> int:
             status = _run_script(command, options.is_module)
         except StepChecked:
             status = CLEAN
+        if status:
+            recording.note_crash(f"exit status {status}")
     if options.check_step is not None and not recording.is_checked_and_ok:
         return status or FINDINGS
     return status

@@ -16,6 +16,7 @@ from rngparity.runs.format.rows import CUDA, GENERATOR_NAMES, GENERATORS, KEY, T
 
 SCHEMA_VERSION = 1
 _RESEED_MEND = "seed once before training, and put a seeded validation pass under rngparity.guard(seed)"
+_SIGNS_OF_A_PASS = "calls", "backwards", "is_marked"
 _WORKER_MEND = (
     "in worker_init_fn, derive each seed from torch.initial_seed(), which differs by worker and epoch"
 )
@@ -70,7 +71,8 @@ def audit(path: str | PathLike[str]) -> Audit:
     run = read_record(path)
     notes = run.notes()
     findings = [*_of_ranks(run, notes), *_of_workers(run)]
-    for search in _repeated_states, _repeated_orders:  # the ranks run one script, so one of them is enough
+    # The ranks run one script, so one of them is enough.
+    for search in _repeated_states, _repeated_passes, _repeated_orders:
         findings += next(filter(None, (list(search(each)) for each in run.ranks.values())), [])
     findings += (AuditFinding(Sharing.INCONCLUSIVE, gap) for gap in _gaps(run))
     steps = max(len(np.unique(each.rows["step"])) for each in run.ranks.values())
@@ -84,6 +86,8 @@ def _gaps(run: RunRecord) -> Iterator[str]:
         yield run.missing_ranks
     if not all(len(each.rows) for each in run.ranks.values()):
         yield f"{run.path} holds no step"
+    elif not any(each.rows[seen].any() for each in run.ranks.values() for seen in _SIGNS_OF_A_PASS):
+        yield "no model call or backward pass was seen: enter rngparity.record in the thread that trains"
     if lost := sum(each.lost_lines for each in run.ranks.values()):
         yield f"{count(lost, 'line')} of the workers' files cannot be read"
 
@@ -93,13 +97,20 @@ def _starts(rows: Rows, column: int) -> Rows:
     return np.where(rows["seeded"][:, column], rows["seeded"][:, column], rows["entry"][:, column])
 
 
+def _draws_its_batch(rows: Rows, column: int) -> Rows:
+    """Draws between updates that follow each other. Those of a validation pass or a shuffle stand alone."""
+    before = np.pad(rows["used_before_entry"][:, column], 1)
+    return before[1:-1] & (before[:-2] | before[2:])  # type: ignore[no-any-return]
+
+
 def _of_ranks(run: RunRecord, notes: list[str]) -> Iterator[AuditFinding]:
     """Ranks that hold parts of one model have the same batch, and should have the same masks."""
     ranks, length = list(run.ranks), min(len(each.rows) for each in run.ranks.values())
     rows = [each.rows[:length] for each in run.ranks.values()]
     batches = np.array([each["integer_digest"] ^ each["float_digest"] for each in rows])
     for column in TORCH, CUDA, KEY:
-        starts = np.array([_starts(each, column) * each["used_in_forward"][:, column] for each in rows])
+        draws = [each["used_in_forward"][:, column] | _draws_its_batch(each, column) for each in rows]
+        starts = np.array([_starts(each, column) for each in rows]) * draws
         name, are_replicas = GENERATOR_NAMES[column], False
         for first, own in enumerate(rows):
             is_shared = (starts[first + 1 :] == starts[first]) & (starts[first] != 0)
@@ -109,8 +120,8 @@ def _of_ranks(run: RunRecord, notes: list[str]) -> Iterator[AuditFinding]:
                 peers = [ranks[first], *(ranks[first + 1 + i] for i in np.flatnonzero(is_fault.any(axis=1)))]
                 steps = np.unique(own["step"][is_fault.any(axis=0)]) + run.ranks[ranks[first]].first_step
                 message = (
-                    f"data-parallel ranks {_listed(peers)} share their masks: {name} has the same state "
-                    f"on them in {count(len(steps), 'step')}, from step {steps[0]}"
+                    f"data-parallel ranks {_listed(peers)} share their masks or noise: {name} has the "
+                    f"same state on them in {count(len(steps), 'step')}, from step {steps[0]}"
                 )
                 mend = "once the model is made, call torch.manual_seed(seed + rank)"
                 keyed = "give rngparity.keyed the rank among its integers, or rows="
@@ -131,7 +142,7 @@ def _repeated_states(rank: RankRecord) -> Iterator[AuditFinding]:
     """Within one step a state may come twice, as when two optimizers' passes are to share their masks."""
     places = ", ".join(event["place"] for event in rank.of_kind("reseed"))
     for column, name in enumerate(GENERATOR_NAMES):
-        used = np.flatnonzero(rank.rows["used"][:, column])
+        used = np.flatnonzero(rank.rows["used"][:, column] | _draws_its_batch(rank.rows, column))
         steps = rank.rows["step"][used] + rank.first_step
         _, firsts, which = np.unique(_starts(rank.rows, column)[used], return_index=True, return_inverse=True)
         earlier = steps[firsts[which]]
@@ -147,6 +158,13 @@ def _repeated_states(rank: RankRecord) -> Iterator[AuditFinding]:
         mend = "give rngparity.keyed the step among its integers" if column == KEY else _RESEED_MEND
         is_next_use = np.searchsorted(steps, origin, "right") == np.searchsorted(steps, step)
         yield AuditFinding(Sharing.STEPS if is_next_use else Sharing.EPOCHS, message, mend)
+
+
+def _repeated_passes(rank: RankRecord) -> Iterator[AuditFinding]:
+    if (steps := np.unique(rank.rows["step"][rank.rows["repeats_a_pass"]]) + rank.first_step).size:
+        message = f"micro-batches share their masks in {count(len(steps), 'step')}, from step {steps[0]}"
+        mend = "seed, or enter rngparity.keyed, once for all of a step's micro-batches, or give it their rows"
+        yield AuditFinding(Sharing.STEPS, message, mend)
 
 
 def _repeated_orders(rank: RankRecord) -> Iterator[AuditFinding]:

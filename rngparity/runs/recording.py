@@ -72,7 +72,12 @@ class RunRecording:
         self._after_import("torch._dynamo", self._watch_steps)  # every optimizer imports it
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def note_crash(self, how: str) -> None:
+        self._writer.crash = how
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception | KeyboardInterrupt):
+            self.note_crash(type(error).__name__)  # its message may quote the data
         self._stack.close()
         if self._check_step is not None and not self._checked:
             log.warning(

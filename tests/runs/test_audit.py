@@ -1,9 +1,12 @@
 """`audit` finds shared numbers, and none in a sound run."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, Subset
 from training_runs import Run, batch_of, setting
 
 import rngparity
@@ -75,6 +78,22 @@ class Noisy(Dataset):
         return torch.tensor(self.generator.random(12), dtype=torch.float32), torch.zeros(4)
 
 
+SHARED = np.random.default_rng(0)
+
+
+class NamesAGlobal(Noisy):
+    def __getitem__(self, index):
+        return Noisy(SHARED)[index]
+
+
+class HasADict(Noisy):
+    def __init__(self):
+        self.transforms = {"train": [Noisy(np.random.default_rng(0))]}
+
+    def __getitem__(self, index):
+        return self.transforms["train"][0][index]
+
+
 def trained_on(loader, path, epochs=2, before_epoch=lambda epoch: None):
     run = Run(rate=0)
     with rngparity.record(path):
@@ -93,8 +112,10 @@ def trained_on(loader, path, epochs=2, before_epoch=lambda epoch: None):
         (Noisy(), lambda worker: np.random.seed(0), ["workers", "epochs"]),
         (Noisy(), np.random.seed, ["epochs"]),
         (Noisy(np.random.default_rng(0)), None, ["workers", "epochs"]),
+        (NamesAGlobal(), None, ["workers", "epochs"]),
+        (Subset(Subset(HasADict(), range(8)), range(8)), None, ["workers", "epochs"]),
     ],
-    ids=["sound", "one seed", "the worker's number", "the dataset's own generator"],
+    ids=["sound", "one seed", "the worker's number", "the dataset's own", "a module's", "deep inside"],
 )
 def test_workers(tmp_path, dataset, init, expected):
     loader = DataLoader(dataset, 2, num_workers=2, worker_init_fn=init, multiprocessing_context="fork")
@@ -117,8 +138,62 @@ def test_epochs_in_one_order(tmp_path):
     sharded, shuffled = DataLoader(Noisy(), 4, sampler=sampler), DataLoader(Noisy(), 4, shuffle=True)
     trained_on(sharded, tmp_path / "stuck")
     assert "set_epoch" in str(rngparity.audit(tmp_path / "stuck"))
+    trained_on(DataLoader(Noisy(), batch_sampler=BatchSampler(sampler, 4, False)), tmp_path / "batched")
+    assert causes(tmp_path / "batched") == ["epochs"]
     trained_on(shuffled, tmp_path / "reseeded", before_epoch=reseed)
     assert causes(tmp_path / "reseeded") == ["epochs"]
     trained_on(sharded, tmp_path / "sound", before_epoch=sampler.set_epoch)
     trained_on(shuffled, tmp_path / "validated", before_epoch=lambda _: list(sharded))
     assert causes(tmp_path / "sound") == causes(tmp_path / "validated") == []
+
+
+def test_noise_that_is_drawn_before_the_model_is_called(tmp_path, monkeypatch):
+    def noisy(shift=0):
+        return setting("batch_of", lambda step: [x + torch.randn_like(x) for x in batch_of(step + shift)])
+
+    def validate(_):
+        torch.manual_seed(1)
+        torch.rand(1)
+
+    each_step = dict.fromkeys(range(1, 8), reseed)
+    assert causes(Run(rate=0).record(tmp_path / "sound", at={0: noisy()})) == []
+    assert causes(Run(rate=0).record(tmp_path / "validated", at={2: validate, 5: validate})) == []
+    assert causes(Run(rate=0).record(tmp_path / "reseeded", at={0: noisy()} | each_step)) == ["steps"]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        Run(rate=0).record(tmp_path / "ranks", at={0: noisy(100 * rank)})
+    assert causes(tmp_path / "ranks") == ["ranks"]
+
+
+def test_a_reseed_in_a_loop_with_no_module(tmp_path):
+    run = Run(wrap=lambda model: lambda x: torch.nn.functional.dropout(x @ model.first.weight[:4].T))
+    assert causes(run.record(tmp_path, at=dict.fromkeys(range(8), reseed))) == ["steps"]
+
+
+@pytest.mark.parametrize(
+    ("block", "is_one_batch", "expected"),
+    [
+        (lambda step, part: nullcontext(), False, []),
+        (lambda step, part: rngparity.keyed(step, rows=(8 * part, 8 * part + 8, 16)), False, []),
+        (lambda step, part: rngparity.keyed(step), True, []),
+        (lambda step, part: rngparity.keyed(step), False, ["steps"]),
+        (lambda step, part: nullcontext(torch.manual_seed(step)), False, ["steps"]),
+    ],
+    ids=["sound", "rows", "two passes over one batch", "one key", "one seed"],
+)
+def test_micro_batches(tmp_path, block, is_one_batch, expected):
+    run = Run(wrap=lambda model: rngparity.pin(model, "eager", "philox"))
+    with rngparity.record(tmp_path):
+        for step in range(2):
+            for part, batch in enumerate([batch_of(0)] * 2 if is_one_batch else [batch_of(0), batch_of(1)]):
+                with block(step, part):
+                    run.loss(*batch).backward()
+            run.optimizer.step()
+    assert causes(tmp_path) == expected
+
+
+def test_training_in_another_thread_is_inconclusive(tmp_path):
+    with rngparity.record(tmp_path), ThreadPoolExecutor(1) as thread:
+        thread.submit(Run().train).result()
+    assert causes(tmp_path) == ["inconclusive"]

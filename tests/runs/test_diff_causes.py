@@ -378,3 +378,70 @@ def test_marked_steps_that_hold_nothing_are_inconclusive(tmp_path):
         with rngparity.record(tmp_path / name), rngparity.mark_step():
             pass
     assert verdict(tmp_path / "a", tmp_path / "b") == ("inconclusive", 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_term_that_is_ramped_up_is_no_rounding(tmp_path, dtype):
+    def recorded(slope):
+        run = Run(wrap=torch.autocast("cpu", torch.bfloat16, enabled=dtype != torch.float32))
+        plain = run.loss
+        run.loss = lambda x, y: plain(x, y) + slope * len(run.losses) * run.model.first.weight.square().sum()
+        return run.record(tmp_path / str(slope), 30)
+
+    difference = rngparity.diff(recorded(0), recorded(2e-6))
+    assert (difference.ok, difference.step) == (False, 1)
+
+
+@pytest.mark.parametrize(("decay", "expected"), [(1e-3, ("weights", 0)), (0, ("rounding", None))])
+def test_adam_against_adamw(tmp_path, decay, expected):
+    a, b = (
+        Run(optimizer=partial(kind, weight_decay=decay)) for kind in (torch.optim.Adam, torch.optim.AdamW)
+    )
+    assert verdict(a.record(tmp_path / "a"), b.record(tmp_path / "b", at={0: nudge})) == expected
+
+
+def test_running_statistics_that_are_lost_are_weights(tmp_path):
+    def recorded(name, at):
+        return Run(activation=nn.BatchNorm1d(16)).record(tmp_path / name, at=at)
+
+    whole = recorded("whole", {})
+    assert verdict(whole, recorded("rounded", {1: nudge})) == ("rounding", None)
+    lost = rngparity.diff(
+        whole, recorded("lost", {5: lambda run: run.model.activation.reset_running_stats()})
+    )
+    assert (lost.cause, lost.step, lost.evidence["weights"]) == ("weights", 5, "the model's buffers differ")
+
+
+def test_a_loss_scale_counts_only_if_it_reaches_the_gradients(plain, tmp_path):
+    def scaled(run):
+        loss = run.loss
+        run.loss = lambda x, y: loss(x, y) * 1024
+
+    def unscaled(run):
+        scaled(run)
+        run.after_backward = lambda: [each.grad.div_(1024) for each in run.model.parameters()]
+
+    assert verdict(plain, Run().record(tmp_path / "a", at={3: unscaled})) == ("identical", None)
+    assert verdict(plain, Run().record(tmp_path / "b", at={3: scaled})) == ("values", 3)
+
+
+def test_twin_optimizers_that_start_late_keep_the_count(tmp_path):
+    def with_critics(run):
+        critics = [SGD(nn.Linear(2, 2).parameters(), 0.1) for _ in range(2)]
+        step = run.optimizer.step
+        run.optimizer.step = lambda: [step(), *(critic.step() for critic in critics)]
+
+    a = Run().record(tmp_path / "a", at={2: with_critics})
+    b = Run().record(tmp_path / "b", at={2: with_critics, 6: lambda _: torch.rand(1)})
+    assert verdict(a, b) == ("generator", 6)
+
+
+def test_a_pass_that_is_only_logged_is_no_other_batch(tmp_path):
+    logged = Run(rate=0).record(tmp_path / "b", at={3: lambda run: run.model(torch.ones(2, 12))})
+    assert verdict(Run(rate=0).record(tmp_path / "a"), logged) == ("identical", None)
+
+
+def test_a_run_that_has_failed_is_said_to(plain, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        Run().record(tmp_path, at={2: lambda _: 1 / 0})
+    assert "ends after 2 updates: its run failed (ZeroDivisionError)" in str(rngparity.diff(plain, tmp_path))

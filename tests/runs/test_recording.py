@@ -214,3 +214,27 @@ def test_a_digest_sees_one_token_and_the_order_in_a_long_batch():
         tokens + (torch.arange(20_000) == 19_999),
     ]
     assert len({digest(each).item() for each in [tokens, tokens.view(100, 200).int(), *others]}) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_unusual_code_runs_as_it_does_unrecorded(tmp_path):
+    class OwnClosure(torch.optim.SGD):
+        def step(self, closure):
+            return closure(scale=2)
+
+    class OwnSampler(torch.utils.data.DistributedSampler):
+        def __init__(self):
+            pass
+
+        def __iter__(self):
+            return iter(range(3))
+
+    run = Run(rate=0, optimizer=OwnClosure)
+    run.model.parameters = {"width": 16}
+    x = torch.ones(2, 12)
+    with rngparity.record(tmp_path):
+        assert run.optimizer.step(lambda scale: run.model(x) * scale).equal(run.model(x) * 2)
+        assert list(torch.utils.data.DataLoader(range(3), None, sampler=OwnSampler())) == [0, 1, 2]
+        linear = nn.Linear(12, 2)
+        assert torch.jit.trace(linear, x)(x).equal(linear(x))
+    assert len(read_record(tmp_path).ranks[0].rows) == 1

@@ -49,8 +49,12 @@ class RowDraft:
     def note_epsilon(self, epsilon: float) -> None:
         self.row["epsilon"] = max(self.row["epsilon"], epsilon)
 
-    def note_seeding(self) -> None:
-        self._seeded = TorchStates.now()
+    def note_seeding(self, seeded: TorchStates) -> None:
+        self._seeded = seeded
+
+    def note_draws_since(self, earlier: TorchStates) -> None:
+        """Those between two updates make the batch, as a diffusion model's noise does."""
+        self.row["used_before_entry"][:2] = self._entry.moved_since(earlier)
 
     def note_forward_draws(self) -> None:
         used = self.row["used_in_forward"]
@@ -76,6 +80,10 @@ class RowDraft:
         self.row["output_elements"] += sum(tensor.numel() for tensor in tensors)
         self.note_epsilon(epsilon_of(tensor.dtype for tensor in tensors))
         self._add_sketch("outputs", tensors, "output_checksum", may_be_masked=True)
+
+    def add_buffers(self, tensors: Sequence[Tensor]) -> None:
+        self.row["buffer_shapes"] = shapes_of(tensors, int(self.row["buffer_shapes"]))
+        self._add_sketch("buffers", tensors, may_be_masked=True)
 
     def add_state(self, field: str | None, tensors: Sequence[Tensor], checksum: str | None = None) -> None:
         """Sketch weights, gradients or moments. One that cannot be read leaves the row incomplete."""

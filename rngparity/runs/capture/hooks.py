@@ -90,7 +90,7 @@ class Hooks:
         self._is_patched = False
 
     def _is_outermost(self) -> bool:
-        return not self._is_inside and threading.get_ident() == self._thread
+        return not self._is_inside and threading.get_ident() == self._thread and not torch.jit.is_tracing()
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -154,9 +154,10 @@ class Hooks:
         @wraps(original)
         def run_backward(losses: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = threading.get_ident() == self._thread and not self._is_aside
-            if not is_ours or self._is_in_backward or not kwargs.get("accumulate_grad"):
+            if not is_ours or self._is_in_backward:
                 return original(losses, *args, **kwargs)
-            note(losses)
+            if kwargs.get("accumulate_grad"):
+                note(losses)
             was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
             try:
                 if self._has_compiled and not was_inside and torch.cuda.is_initialized():
@@ -192,8 +193,8 @@ class Hooks:
             return None
         note = _out_of_dynamos_sight(self._recorder.note_gradients)
 
-        def watched() -> Any:
-            loss = closure()
+        def watched(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
             note()
             return loss
 

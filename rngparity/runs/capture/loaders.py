@@ -7,7 +7,9 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,29 +20,52 @@ from rngparity.compat.patches import patched, replaced
 from rngparity.runs.format.files import WORKERS, RecordWriter, append, as_line
 from rngparity.runs.format.rows import digest
 
-_DEEPEST, _LONGEST = 4, 32
+_LONGEST, _MOST_OBJECTS = 32, 4096
+_METHODS = "__getitem__", "__getitems__", "__iter__", "__call__", "forward"
 
 
-def _held_generators(holder: Any, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Those of a dataset and its transforms. Long lists are its samples, which must not be walked."""
+def _parts_of(holder: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """What an object holds, and what its code names. Long containers are samples, and must not be walked."""
+    if isinstance(holder, list | tuple | dict):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        yield from ((f"{name}[{key!r}]", item) for key, item in (items if len(holder) <= _LONGEST else ()))
+    elif isinstance(holder, FunctionType):
+        code, cells = holder.__code__, holder.__closure__ or ()
+        yield from ((each, holder.__globals__[each]) for each in code.co_names if each in holder.__globals__)
+        with suppress(ValueError):  # a cell may be empty
+            yield from zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True)
+    elif isinstance(holder, MethodType):
+        yield from ((name, holder.__self__), (name, holder.__func__))
+    elif isinstance(holder, partial):
+        yield from ((name, holder.func), (f"{name}.args", holder.args), (f"{name}.keywords", holder.keywords))
+    elif not isinstance(holder, ModuleType | type):
+        attributes = itertools.islice(getattr(holder, "__dict__", {}).items(), 4 * _LONGEST)
+        yield from ((f"{name}.{attribute}", value) for attribute, value in attributes)
+        yield from ((name, getattr(type(holder), method, None)) for method in _METHODS)
+
+
+def _generators_within(roots: dict[str, Any]) -> dict[str, object]:
+    """The global ones, and those that the roots can reach, the nearest first."""
     from rngparity.generators import is_generator
-
-    if is_generator(holder):
-        yield name, holder
-    elif depth < _DEEPEST and isinstance(holder, list | tuple):
-        for index, item in enumerate(holder if len(holder) <= _LONGEST else ()):
-            yield from _held_generators(item, f"{name}[{index}]", depth + 1)
-    elif depth < _DEEPEST and not isinstance(holder, type(torch) | type):
-        for attribute, value in list(getattr(holder, "__dict__", {}).items())[: 4 * _LONGEST]:
-            yield from _held_generators(value, f"{name}.{attribute}", depth + 1)
-
-
-def _states(dataset: Any) -> dict[str, int]:
     from rngparity.generators.guarding import GLOBALS
+
+    found, reached = dict(GLOBALS), list(roots.items())
+    seen = {id(each) for each in (*found.values(), *roots.values())}
+    for name, holder in itertools.islice(reached, _MOST_OBJECTS):
+        if is_generator(holder):
+            found[name] = holder
+            continue
+        for part in _parts_of(holder, name):
+            if id(part[1]) not in seen:
+                seen.add(id(part[1]))
+                reached.append(part)
+    return found
+
+
+def _states(generators: dict[str, object]) -> dict[str, int]:
     from rngparity.generators.kinds import peek
 
-    held = {name: each for name, each in _held_generators(dataset, "dataset") if each not in GLOBALS.values()}
-    return {name: digest(peek(generator)) for name, generator in (GLOBALS | held).items()}
+    return {name: digest(peek(generator)) for name, generator in generators.items()}
 
 
 def _name_of(dataset: Any) -> str:
@@ -55,6 +80,7 @@ class _WorkerProbe:
     iterator: int
     init: Callable[[int], None] | None
     collate: Callable[[Any], Any]
+    generators: dict[str, object] = field(default_factory=dict)
     states: dict[str, int] = field(default_factory=dict)
     batches: int = 0
 
@@ -63,7 +89,8 @@ class _WorkerProbe:
             self.init(worker)
         with suppress(Exception):  # a failure to record must not end the worker
             info: Any = get_worker_info()
-            self.states = _states(info.dataset)
+            self.generators = _generators_within({"dataset": info.dataset, "collate_fn": self.collate})
+            self.states = _states(self.generators)
             self._write("worker", dataset=_name_of(info.dataset), seed=info.seed, states=self.states)
 
     def collated(self, samples: Any) -> Any:
@@ -71,8 +98,7 @@ class _WorkerProbe:
         self.batches += 1
         if self.states and self.batches.bit_count() == 1:  # after batches 1, 2, 4, 8...
             with suppress(Exception):
-                info: Any = get_worker_info()
-                now = _states(info.dataset)
+                now = _states(self.generators)
                 if used := [name for name, state in self.states.items() if now.get(name) != state]:
                     self.states = {name: state for name, state in self.states.items() if name not in used}
                     self._write("worker_draws", used=used)
@@ -83,13 +109,14 @@ class _WorkerProbe:
         append(self.path, as_line(event, iterator=self.iterator, worker=info.id, **fields))
 
 
-def _order_of(loader: DataLoader[Any]) -> int | None:
+def _order_of(sampler: Any) -> int | None:
     """A digest of what decides the order of a shuffled epoch."""
     from rngparity.generators.kinds import peek
 
-    sampler = loader.sampler
-    if isinstance(sampler, DistributedSampler) and sampler.shuffle:
-        return digest(repr((sampler.seed + sampler.epoch, len(sampler))).encode())
+    if isinstance(sampler, DistributedSampler) and {"shuffle", "seed", "epoch"} <= set(vars(sampler)):
+        if not sampler.shuffle:
+            return None
+        return digest(repr((sampler.seed + sampler.epoch, vars(sampler).get("num_samples"))).encode())
     if type(sampler) is RandomSampler:
         return digest(peek(sampler.generator or torch.default_generator))
     return None
@@ -114,7 +141,8 @@ class LoaderWatcher:
     def _begin_epoch(self, begin: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         if not self._writer.is_open:
             return begin(loader)
-        serial, order = next(self._serials), _order_of(loader)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        serial, order = next(self._serials), _order_of(sampler)
         with ExitStack() as stack:
             if loader.num_workers:
                 path = self._writer.path.with_suffix(WORKERS)
@@ -122,7 +150,7 @@ class LoaderWatcher:
                 stack.enter_context(replaced(loader, "worker_init_fn", probe.start))
                 stack.enter_context(replaced(loader, "collate_fn", probe.collated))
             iterator = begin(loader)
-        is_distributed = isinstance(loader.sampler, DistributedSampler)
+        is_distributed = isinstance(sampler, DistributedSampler)
         epoch = {"iterator": serial, "step": self._upcoming_step(), "dataset": _name_of(loader.dataset)}
         self._epochs[iterator] = self._writer.rows, epoch | {"order": order, "is_distributed": is_distributed}
         return iterator

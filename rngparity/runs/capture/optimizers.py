@@ -48,6 +48,8 @@ def settings_of(optimizer: Optimizer) -> Iterator[tuple[int, Any]]:
     """Terms to add to each column of settings. Later groups weigh less, so that a swap of two shows."""
     for position, group in enumerate(optimizer.param_groups, start=1):
         values = group | dict(zip(("beta1", "beta2"), group.get("betas") or (), strict=False))
+        if group.get("decoupled_weight_decay") is False:  # this alone tells Adam from AdamW
+            values["coupled_weight_decay"] = group.get("weight_decay")
         for column, name in enumerate(SETTINGS):
             if isinstance(value := values.get(name), int | float | Tensor):
                 yield column, value / position
@@ -59,6 +61,7 @@ class _KnownOptimizer:
     shapes: int
     first_parameter: int
     last_step: int = -1
+    updates: int = 0
 
 
 class StepCounter:
@@ -67,6 +70,7 @@ class StepCounter:
     def __init__(self) -> None:
         self.step = 0
         self._known: list[_KnownOptimizer] = []
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @property
     def upcoming(self) -> int:
@@ -80,6 +84,8 @@ class StepCounter:
         if self._known[number].last_step == self.step:
             self.step += 1
         self._known[number].last_step = self.step
+        self._known[number].updates += 1
+        self._seen.add(optimizer)
         return number
 
     def _number_of(self, optimizer: Optimizer, shapes: int) -> int:
@@ -87,9 +93,9 @@ class StepCounter:
             if known.optimizer() is optimizer:
                 return number
         new = _KnownOptimizer(weakref.ref(optimizer), shapes, id(parameters_of(optimizer)[0]))
-        for number, known in enumerate(self._known):
-            # A resume makes a new optimizer in an old one's place. Twins, as of two critics, both start at 0.
-            is_stale = self.step > 0 or known.optimizer() is None
+        for number, known in enumerate(() if optimizer in self._seen else self._known):
+            # A resume makes a new optimizer in an old one's place. Twins, as of two critics, start together.
+            is_stale = known.updates > 1 or known.last_step < self.step or known.optimizer() is None
             if known.shapes == shapes and (is_stale or known.first_parameter == new.first_parameter):
                 new.last_step, self._known[number] = known.last_step, new
                 return number

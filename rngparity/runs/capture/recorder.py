@@ -2,12 +2,13 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Optimizer
 
 from rngparity.core.trees import tensors_of
@@ -15,13 +16,14 @@ from rngparity.runs.capture import optimizers
 from rngparity.runs.capture.draft import RowDraft, States, shapes_of
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
 from rngparity.runs.capture.sketches import Sketcher, all_readable, readable, unobserved
-from rngparity.runs.capture.states import key_state
+from rngparity.runs.capture.states import TorchStates, key_state
 from rngparity.runs.format.files import RecordWriter
-from rngparity.runs.format.rows import KEY
+from rngparity.runs.format.rows import KEY, digest
 
 P = ParamSpec("P")
 
 _MOST_PLACES = 16
+_LARGEST_BUFFER = 2**16  # larger ones are masks and tables, which training does not change
 
 
 class ModelCall(NamedTuple):
@@ -56,9 +58,27 @@ def _harmless(
     return guarded
 
 
+def _parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+    """Users override `parameters`, or hide it behind an attribute of that name."""
+    return (parameter for _, parameter in nn.Module.named_parameters(module))
+
+
 def _is_data(argument: Any) -> bool:
     """A function may also be given its trainer, whose tensors are no batch."""
     return isinstance(argument, Tensor | Mapping | Sequence) or dataclasses.is_dataclass(argument)
+
+
+class _Pass(NamedTuple):
+    """A model call: where its random numbers began, and how many backward passes came before it."""
+
+    place: tuple[TorchStates, int]
+    backwards: int
+    batch: list[weakref.ref[Tensor]]
+
+    def repeats(self, earlier: "_Pass") -> bool:
+        """A second pass over the same batch, as sharpness-aware training makes, may well share its masks."""
+        is_same_batch = [id(each()) for each in self.batch] == [id(each()) for each in earlier.batch]
+        return self.place == earlier.place and self.backwards > earlier.backwards and not is_same_batch
 
 
 class StepRecorder:
@@ -81,7 +101,10 @@ class StepRecorder:
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._given: list[torch.UntypedStorage] = []
         self._graph = GraphSurvey()
-        self._backwards = self._key = 0
+        self._backwards = 0
+        self._seeded_since_exit: TorchStates | None = None
+        self._pass: _Pass | None = None
+        self._first_drawing_pass: _Pass | None = None
         self._places: set[str] = set()
 
     @property
@@ -93,9 +116,9 @@ class StepRecorder:
         if not isinstance(call.callee, nn.Module):
             is_update = self._draft and self._draft.row["backwards"] and not (call.args or call.kwargs)
             return self.is_marking or (torch.is_grad_enabled() and not is_update)
-        if next(call.callee.parameters(), None) is None:
+        if next(_parameters(call.callee), None) is None:
             return False
-        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in call.callee.parameters())
+        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in _parameters(call.callee))
         self._follows_module |= not is_trained
         return self.is_marking or is_trained
 
@@ -108,19 +131,22 @@ class StepRecorder:
             self._draft = None  # that was a validation pass with gradients left on
         self._is_evaluating = is_evaluating and (self._draft is None or self._is_evaluating)
         draft = self._open()
-        row, self._key = draft.row, key_state()
+        row, key = draft.row, key_state()
+        self._pass = _Pass((TorchStates.now(), key), int(row["backwards"]), list(map(weakref.ref, given)))
         row["calls"] += 1
         row["through_function"] |= call.is_function
         row["follows_module"] |= self._follows_module
-        row["entry"][KEY] = row["entry"][KEY] or self._key
+        row["entry"][KEY] = row["entry"][KEY] or key
         draft.note_epsilon(epsilon_of(autocast))
         if isinstance(call.callee, nn.Module):
             inner = getattr(call.callee, "_orig_mod", call.callee)
             row["is_data_parallel"] |= isinstance(inner, nn.parallel.DistributedDataParallel)
             if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
                 draft.add_state(
-                    None, [p for p in inner.parameters() if not p.requires_grad], "frozen_checksum"
+                    None, [p for p in _parameters(inner) if not p.requires_grad], "frozen_checksum"
                 )
+            if not row["backwards"]:
+                self._add_buffers(inner)
         self._add_batch(given)
 
     @_harmless
@@ -128,7 +154,10 @@ class StepRecorder:
         draft = self._open()
         if not draft.row["backwards"]:
             draft.note_forward_draws()  # now, in case the caller puts the state back
-        draft.row["used_in_forward"][KEY] |= key_state() != self._key
+        if (ended := self._pass) is not None and ended.place != (TorchStates.now(), key := key_state()):
+            draft.row["used_in_forward"][KEY] |= key != ended.place[1]
+            self._first_drawing_pass = self._first_drawing_pass or ended
+            draft.row["repeats_a_pass"] |= ended.repeats(self._first_drawing_pass)
         outputs = all_readable(each for each in tensors_of(result) if each.requires_grad or self.is_marking)
         if outputs:
             draft.add_outputs(outputs)
@@ -145,6 +174,8 @@ class StepRecorder:
     def note_backward(self, losses: Sequence[Any]) -> None:
         if self._draft is None:  # no model was seen, so the step began at some time after the last
             self._draft = RowDraft(self._sketcher_for, self._private, self._last_exit)
+            if self._seeded_since_exit is not None:
+                self._draft.note_seeding(self._seeded_since_exit)
         draft, self._is_evaluating = self._draft, False
         losses = [each for each in losses if isinstance(each, Tensor)]
         if not draft.row["backwards"]:
@@ -158,8 +189,9 @@ class StepRecorder:
 
     @_harmless
     def note_seeding(self, place: str) -> None:
+        self._seeded_since_exit = TorchStates.now()
         if self._draft is not None:
-            self._draft.note_seeding()
+            self._draft.note_seeding(self._seeded_since_exit)
         if (
             (self._draft or self.writer.rows)
             and place not in self._places
@@ -184,6 +216,7 @@ class StepRecorder:
         draft.add_number("counter", optimizers.counter_of(optimizer))
         for column, value in optimizers.settings_of(optimizer):
             draft.add_number("settings", value, column)
+        draft.row["optimizer_class"] = digest(type(optimizer).__name__.encode())
         draft.row["is_adaptive"] = not isinstance(optimizer, SGD)
 
     @_harmless
@@ -223,6 +256,8 @@ class StepRecorder:
     def _open(self) -> RowDraft:
         if self._draft is None:
             self._draft = RowDraft(self._sketcher_for, self._private)
+            if self._last_exit is not None:
+                self._draft.note_draws_since(self._seeded_since_exit or self._last_exit[0])
         return self._draft
 
     def _add_batch(self, tensors: Sequence[Tensor]) -> None:
@@ -233,6 +268,18 @@ class StepRecorder:
         batch = [each for each in given if each.untyped_storage() not in self._made]
         self._given = [each.untyped_storage() for each in batch]
         self._open().add_batch(batch)
+
+    def _add_buffers(self, module: nn.Module) -> None:
+        """Such as running statistics, which no result of a training step shows."""
+        buffers = [
+            buffer
+            for part in nn.Module.modules(module)
+            for name, buffer in part._buffers.items()
+            if name not in part._non_persistent_buffers_set and buffer is not None and not is_lazy(buffer)
+            if buffer.is_floating_point() and buffer.numel() <= _LARGEST_BUFFER
+        ]
+        if buffers:
+            self._open().add_buffers(all_readable(buffers))
 
     def _add_weights_before(self, weights: Sequence[Tensor]) -> None:
         draft = self._open()
@@ -260,7 +307,7 @@ class StepRecorder:
         if not self.writer.rows and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.writer.write_event("world", ranks=torch.distributed.get_world_size())
         self.writer.write_row(draft.finished())
-        self._last_exit = draft.exit
+        self._last_exit, self._seeded_since_exit, self._first_drawing_pass = draft.exit, None, None
 
 
 def _zeros_for(parameter: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from rngparity.runs.format.rows import ROW, Rows
 _COARSE = 1e-4  # an epsilon above this is that of 16 bits, or of TF32
 _GROWTH_IN_16_BITS = 3
 _MARGIN = 2
+_LAST_PLACES = _MARGIN * HONEST * FLOAT32_EPSILON
 _EXECUTION = "is_compiled", "batch_elements", "epsilon"
 _LARGEST_TIE = 0.5
 _TIE_CHANCES = 2e-3, 1e-4
@@ -69,6 +70,7 @@ class Drift:
     results: dict[str, Series]
     intrusion: Series
     moments: Series
+    buffers: Series
     batch: Series
     weights: Rows
     ties: Rows
@@ -89,6 +91,12 @@ def _same_bits(a: Rows, b: Rows, *fields: str) -> Rows:
     return same
 
 
+def _unscaled_loss(a: Rows, b: Rows) -> Rows:
+    """The second run's, at the first's scale. A `GradScaler` takes its power of two out of the gradients."""
+    scale = np.exp2(np.round(np.log2(a["loss"] / b["loss"])))
+    return b["loss"] * np.where(np.isfinite(scale) & (scale > 0) & a["gradients"].any(axis=1), scale, 1)  # type: ignore[no-any-return]
+
+
 class _Drifting:
     def __init__(self, a: Rows, b: Rows, epsilon: float, has_peers: bool) -> None:
         self.a, self.b, self.has_peers = a, b, has_peers
@@ -101,12 +109,12 @@ class _Drifting:
 
         self.has_outputs = (a["output_shapes"] == b["output_shapes"]) & (a["output_elements"] > 0)
         self.same_outputs = ~self.has_outputs | _same_bits(a, b, "outputs", "output_checksum")
-        self.is_exact = self.same_outputs & _same_bits(
-            a, b, "loss", "gradients", "weights_before", "weights_after", "weight_checksum"
-        )
+        losses = a["loss"], _unscaled_loss(a, b)
+        self.is_exact = self.same_outputs & np.isclose(*losses, rtol=0, atol=0, equal_nan=True)
+        self.is_exact &= _same_bits(a, b, "gradients", "weights_before", "weights_after", "weight_checksum")
         self.outputs = np.where(self.has_outputs, self._distance("outputs"), 0)
         self.gradients, self.weights = self._distance("gradients"), self._distance("weights_before")
-        self.loss = np.where(self.is_exact, 0, relative(a["loss"][:, None], b["loss"][:, None], self.turns))
+        self.loss = np.where(self.is_exact, 0, relative(losses[0][:, None], losses[1][:, None], self.turns))
         batch = self._distance("batch")
         self.batch = np.where((a["float_digest"] == b["float_digest"]) & ~(batch > FLOAT32_FLOOR), 0, batch)
 
@@ -126,7 +134,8 @@ class _Drifting:
         return np.maximum(gain * self.weights, after_tie)  # type: ignore[no-any-return]
 
     def output_series(self) -> Series:
-        return self._series(self.outputs, self.floor, self._through_weights(self.outputs), self.batch)
+        fed = np.minimum(self.batch, self.batch_series().allowed)
+        return self._series(self.outputs, self.floor, self._through_weights(self.outputs), fed)
 
     def loss_series(self) -> Series:
         """A loss can be small by cancellation, so the distance of one output counts in absolute terms too."""
@@ -168,8 +177,11 @@ class _Drifting:
         is_ruled_out = a["is_smooth"] | b["is_smooth"] | spares_first | reaches_last
         return ~is_ruled_out & ~is_rescaled(a["gradients"], b["gradients"])  # type: ignore[no-any-return]
 
-    def after_sameness(self, series: Series) -> Series:
-        """Kernels that have been bit-equal so far do not begin to round otherwise by themselves."""
+    def after_sameness(self, series: Series, *, is_loss: bool = False) -> Series:
+        """Kernels that have been bit-equal so far do not begin to round otherwise by themselves.
+
+        This is where a term that is ramped up shows, before its growth can pass for that of rounding.
+        """
         a, b = self.a, self.b
         is_unchanged = np.zeros(len(a), bool)
         for own in self.turns:
@@ -177,8 +189,14 @@ class _Drifting:
             alike = [rows[field][now] == rows[field][last] for rows in (a, b) for field in _EXECUTION]
             is_unchanged[now] = np.all(alike, axis=0)
         was_exact = np.cumsum(~self.is_exact) - ~self.is_exact == 0
-        is_sudden = was_exact & is_unchanged & (self.weights == 0) & (self.epsilon > _COARSE)
-        return replace(series, allowed=np.where(is_sudden, self.epsilon / 2, series.allowed))
+        is_sudden = was_exact & is_unchanged & (self.weights == 0) & (self.batch == 0)
+        allowed = np.where(self.epsilon > _COARSE, self.epsilon / 2, _LAST_PLACES)
+        if is_loss:  # from equal outputs, eager code sums in float32 whatever the model's precision
+            is_sudden &= self.has_outputs & self.same_outputs & ~a["is_compiled"] & ~b["is_compiled"]
+            allowed = np.full(len(a), _LAST_PLACES)
+        return replace(
+            series, allowed=np.where(is_sudden, np.minimum(allowed, series.allowed), series.allowed)
+        )
 
     def update_series(self) -> Series:
         """Adam divides a gradient by its own size, so mere noise in it can become an update of full size."""
@@ -194,11 +212,21 @@ class _Drifting:
             is_first[own] = recent(self.gradients[own]) == 0
         amplified = is_amplified * np.maximum(np.sqrt(inputs), is_first * _LARGEST_TIE / self.growth)
         unseen = np.where(self.a["backwards"] == 0, self.outputs, 0)
-        return self._series(distance, floor, inputs, amplified, unseen)
+        series, plain = (self._series(distance, floor, inputs, each, unseen) for each in (amplified, inputs))
+        is_like = (
+            self.a["optimizer_class"] == self.b["optimizer_class"]
+        )  # or else another rule may hide there
+        return replace(series, allowed=np.where(is_like, series.allowed, plain.allowed))
 
     def moment_series(self) -> Series:
         distance = np.fmax(self._distance("first_moment"), self._distance("other_moments"))
         return self._series(distance, self.honest * self.floor, recent(self.gradients), self.weights)
+
+    def buffer_series(self) -> Series:
+        is_like = self.a["buffer_shapes"] == self.b["buffer_shapes"]
+        distance = np.where(is_like, relative(self.a["buffers"], self.b["buffers"], self.turns), 0)
+        results = recent(np.fmax(self.outputs, self.gradients))
+        return self._series(distance, self.honest * self.floor, results, self.weights)
 
     def intrusion_series(self) -> Series:
         """Code that both runs have between steps, such as a clamp, may pass on the distance that they had."""
@@ -232,9 +260,9 @@ def drift_of(a: Rows, b: Rows, epsilon: float = 0.0, *, has_peers: bool = False)
     moments, (gradients, ties) = drifting.moment_series(), drifting.gradient_series()
     results = {
         "outputs": drifting.after_sameness(drifting.output_series()),
-        "loss": drifting.loss_series(),
+        "loss": drifting.after_sameness(drifting.loss_series(), is_loss=True),
         "gradients": drifting.after_sameness(gradients),
         "update": drifting.update_series(),
     }
-    intrusion, batch = drifting.intrusion_series(), drifting.batch_series()
-    return Drift(results, intrusion, moments, batch, drifting.weights, ties, drifting.is_exact)
+    intrusion, buffers, batch = drifting.intrusion_series(), drifting.buffer_series(), drifting.batch_series()
+    return Drift(results, intrusion, moments, buffers, batch, drifting.weights, ties, drifting.is_exact)

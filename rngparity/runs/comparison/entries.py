@@ -16,8 +16,9 @@ def weight_faults(a: Rows, b: Rows, drift: Drift) -> dict[str, Rows]:
     update, gradients = drift.results["update"], drift.results["gradients"].distance
     is_state_telling = (update.distance > update.allowed) | (np.cumsum(gradients) - gradients == 0)
     faults = {
-        "the parameters have other sizes": a["parameter_shapes"] != b["parameter_shapes"],
+        "the parameters differ in size or order": a["parameter_shapes"] != b["parameter_shapes"],
         "the parameters differ": drift.intrusion.differs,
+        "the model's buffers differ": drift.buffers.differs,
         "the optimizer's state is empty in one run": has_state_a != has_state_b,
         "the optimizer's state differs": drift.moments.differs & is_state_telling,
         "the optimizer's count of steps differs": a["counter"] != b["counter"],
@@ -101,5 +102,6 @@ def compare_batches(a: Rows, b: Rows, drift: Drift) -> BatchComparison:
         was_like[own[1:]] = is_like[own[:-1]]
     is_split = is_comparable & ~is_like & ~was_like
     differs = np.where(is_comparable, ~is_same & ~is_split, ~is_same & (shared < shared_before))
+    differs &= ~(drift.is_exact & (a["calls"] != b["calls"]))  # a pass that was only logged
     is_unknown = ~is_comparable & ~differs & ~is_within & (~is_same | is_unseen[0])
     return BatchComparison(differs, is_split, is_unknown)

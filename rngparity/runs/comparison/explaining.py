@@ -86,7 +86,7 @@ def explanation_and_mend(comparison: RankComparison, parting: Parting) -> tuple[
         if is_resume:
             mend = "save and load the state_dict of the model, the optimizer and its scheduler"
         elif aligned.steps[at] == 0:
-            mend = "seed before the model is made, and give both runs the same checkpoint and optimizer"
+            mend = "make the model and the optimizer alike in both runs, after the same seed or checkpoint"
         else:
             mend = "find what loads, reschedules or writes to them just before this step in one run only"
         return "no earlier step accounts for it", mend

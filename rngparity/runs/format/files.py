@@ -16,6 +16,10 @@ from rngparity.core.wording import count, describe
 FORMAT, VERSION = "rngparity run record", 1
 EVENTS, ROWS, WORKERS = ".jsonl", ".steps", ".workers"
 CRC_BYTES = 4
+_IF_EMPTY = (
+    "Mark the steps of a loop that has none with rngparity.mark_step. Child processes are not recorded: "
+    "start the ranks with torchrun, or enter rngparity.record in each."
+)
 
 log = logging.getLogger("rngparity")  # a warning could be turned into an error, and so end the training
 
@@ -42,6 +46,7 @@ class RecordWriter:
     def __init__(self, directory: Path, rank: int, ranks: int, command: Sequence[str] | None = None) -> None:
         self.directory, self.rank, self.rows = directory.absolute(), rank, 0
         self.path = self.directory / f"rank-{rank}-of-{ranks}{EVENTS}"
+        self.crash: str | None = None  # how the run itself has failed
         self._process: int | None = os.getpid()
         taken = UsageError(f"{directory} holds a record already, which is never overwritten: name another")
         try:
@@ -74,6 +79,7 @@ class RecordWriter:
         append(self.path, as_line(event, **fields))
 
     def close(self, failure: Exception | None = None) -> None:
+        """`failure` is the recorder's own."""
         if not self.is_open:
             return
         self._process = None
@@ -82,7 +88,6 @@ class RecordWriter:
             kept = f"{self.directory} holds the first {count(self.rows, 'update')}"
             log.warning("rngparity: recording has stopped, and the run goes on (%s). %s.", reason, kept)
         elif not self.rows:
-            advice = "mark the steps of a loop that has none with rngparity.mark_step"
-            log.warning("rngparity: no optimizer stepped, so %s is empty: %s.", self.directory, advice)
+            log.warning("rngparity: no optimizer stepped, so %s is empty. %s", self.directory, _IF_EMPTY)
         with suppress(OSError), self._rows:  # a record with no end reads as that of a killed run
-            self.write_event("end", rows=self.rows, failure=reason)
+            self.write_event("end", rows=self.rows, failure=reason, crash=self.crash)

@@ -23,7 +23,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
     "worker": {"iterator": int, "worker": int, "dataset": str, "seed": int, "states": dict},
     "worker_draws": {"iterator": int, "worker": int, "used": list},
-    "end": {"rows": int, "failure": str | None},
+    "end": {"rows": int, "failure": str | None, "crash": str | None},
 }
 
 
@@ -54,7 +54,8 @@ class RankRecord:
         ends = self.of_kind("end")
         if not ends:
             return "its run was killed, filled the disk or is still going"
-        return ends[0]["failure"] and f"recording failed ({ends[0]['failure']})"
+        failure, crash = ends[0]["failure"], ends[0]["crash"]
+        return f"recording failed ({failure})" if failure else crash and f"its run failed ({crash})"
 
 
 @dataclass(frozen=True)

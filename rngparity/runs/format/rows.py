@@ -20,7 +20,7 @@ TORCH, CUDA, PYTHON, NUMPY, PRIVATE, KEY = range(len(GENERATORS))
 GENERATOR_NAMES = tuple(GENERATORS.values())
 SETTINGS = (
     "lr", "momentum", "beta1", "beta2", "eps", "weight_decay", "dampening", "alpha", "rho", "nesterov",
-    "amsgrad", "maximize",
+    "amsgrad", "maximize", "coupled_weight_decay",
 )  # fmt: skip
 LISTED_TENSORS = 16
 
@@ -48,6 +48,8 @@ ROW = np.dtype(
         ("exit", "<u8", _BY_GENERATOR),
         ("used", "?", _BY_GENERATOR),
         ("used_in_forward", "?", _BY_GENERATOR),
+        ("used_before_entry", "?", _BY_GENERATOR),
+        ("repeats_a_pass", "?"),
         ("batch_tensors", "<u4"),
         ("batch_elements", "<u8"),
         ("batch_digests", "<u8", (LISTED_TENSORS,)),
@@ -67,6 +69,9 @@ ROW = np.dtype(
         ("weights_before", "<f4", (127,)),
         ("weights_after", "<f4", (127,)),
         ("weight_checksum", "<u4"),
+        ("buffer_shapes", "<u8"),
+        ("buffers", "<f4", (31,)),
+        ("optimizer_class", "<u8"),
         ("first_moment", "<f4", (31,)),
         ("other_moments", "<f4", (31,)),
         ("counter", "<f8"),
