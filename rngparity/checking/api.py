@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -85,23 +85,26 @@ def check(
     """
     _require_plain_callable(fn)
     parallelism = Parallelism.of(fn, args, kwargs)
-    names, seed = _properties(properties, parallelism), checked_seed(seed)
+    names = _properties(properties, parallelism)
     on_all = parallelism.has_several_ranks or (world_size() > 1 and any(n in ACROSS_RANKS for n in names))
-    options = CheckOptions(names, seed, bool(require_eager), _timeout(timeout))
-    if on_all and timeout is not None:
-        raise UsageError("timeout needs a worker process, which would be in no process group: leave it out")
-    acceptances = () if accepted is None else tuple(read_accepted(accepted, list(ALL_PROPERTIES)))
-    with guard(None):  # a compiler may draw as it is imported
-        chosen, unavailable = _executors(executors, fn)
-    if _is_compiled(fn) and not any(executor.keeps_parts for executor in chosen):
-        raise UsageError(
-            "fn is compiled already: check it as it is with executors=['as_compiled'], or pass the original "
-            "and name the compiler in executors="
-        )
-    if pin is not None:
-        chosen = [pinned(executor, pin) for executor in chosen]
+    with collective.refused_together() if on_all else nullcontext():
+        options = CheckOptions(names, checked_seed(seed), bool(require_eager), _timeout(timeout))
+        if on_all and timeout is not None:
+            raise UsageError(
+                "timeout needs a worker process, which would be in no process group: leave it out"
+            )
+        acceptances = () if accepted is None else tuple(read_accepted(accepted, list(ALL_PROPERTIES)))
+        with guard(None):  # a compiler may draw as it is imported
+            chosen, unavailable = _executors(executors, fn)
+        if _is_compiled(fn) and not any(executor.keeps_parts for executor in chosen):
+            raise UsageError(
+                "fn is compiled already: check it as it is with executors=['as_compiled'], or pass the "
+                "original and name the compiler in executors="
+            )
+        if pin is not None:
+            chosen = [pinned(executor, pin) for executor in chosen]
     others = tuple(name for name in ALL_PROPERTIES if name not in names)
-    report = Report(_name(fn), seed, names, {}, (), (), unavailable, acceptances, others)
+    report = Report(_name(fn), options.seed, names, {}, (), (), unavailable, acceptances, others)
 
     def examine_all() -> None:
         nonlocal report

@@ -1,6 +1,7 @@
 """One report for an executor, from those of all ranks."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ from rngparity.backends.executor import Executor
 from rngparity.checking.examination import CheckOptions, unexamined
 from rngparity.core.errors import UsageError
 from rngparity.core.verdicts import Status
+from rngparity.core.wording import describe
 from rngparity.report.results import ExecutorReport, Outcome
 from rngparity.running.ranks import RankFailure, gather
 
@@ -18,6 +20,22 @@ NOTE = (
     "ranks contributed zeros."
 )
 _WORST_FIRST = (Status.ERROR, Status.FAIL, Status.INCONCLUSIVE, Status.PASS, Status.SKIPPED)
+
+
+@contextmanager
+def refused_together() -> Iterator[None]:
+    """A block that reads the caller's arguments. If it raises on one rank, it raises on all."""
+    error: Exception | None = None
+    try:
+        yield
+    except Exception as raised:
+        error = raised
+    refusals = gather(lambda: error and describe(error))
+    if error is not None:
+        raise error
+    for rank, refusal in enumerate(refusals):
+        if refusal:
+            raise UsageError(f"check was refused on rank {rank}: {refusal}")
 
 
 def require_one_question(executors: Sequence[Executor], options: CheckOptions, try_mends: bool) -> None:

@@ -24,7 +24,7 @@ from rngparity.running.ranks import gather, is_collective
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad, Variant
 from rngparity.tracing.flow import Shard
-from rngparity.tracing.recording import is_dtensor_factory
+from rngparity.tracing.recording import RecordedKernel, is_dtensor_factory
 
 _ELEMENTS_SENT, _SEEDS_APART = 2**12, 2**16 + 1
 Streams = Callable[[int], Mapping[int, Tensor] | None]
@@ -32,11 +32,11 @@ Streams = Callable[[int], Mapping[int, Tensor] | None]
 
 
 class _Held(NamedTuple):
-    """A draw, as one rank makes it."""
+    """A draw, as one rank makes it. `unplaced` says why its place among the ranks is unknown, if it is."""
 
     draw: Draw
     shard: Shard | None
-    is_unplaced: bool
+    unplaced: str | None
 
 
 def needs_other_ranks(_: Trial) -> str | None:
@@ -58,7 +58,18 @@ def _held(trial: Trial, grad: Grad) -> dict[int, _Held]:
         return {}
     recording = trial.reference.recording(grad)
     live = [recording.kernels[index] for index in sorted(recording.live())]
-    return {each.draw.index: _Held(each.draw, each.shard, is_dtensor_factory(each.stack)) for each in live}
+    return {each.draw.index: _Held(each.draw, each.shard, _why_unplaced(each)) for each in live}
+
+
+def _why_unplaced(kernel: RecordedKernel) -> str | None:
+    if is_dtensor_factory(kernel.stack):
+        return "is made shard by shard, and their layout cannot be seen"
+    if kernel.is_on_a_shard and kernel.shard is None:
+        return (
+            "is made on a shard that is a plain tensor, so ranks with one seed share its numbers: "
+            "keep it a DTensor, as use_local_output=False does"
+        )
+    return None
 
 
 class _Comparison:
@@ -102,8 +113,8 @@ class _Comparison:
         for index in self._indices:
             held = {rank: each[index] for rank, each in enumerate(self._held) if index in each}
             first = next(iter(held.values()))
-            if first.is_unplaced:
-                self._result.doubts(f"{first.draw} is made shard by shard, and their layout cannot be seen")
+            if first.unplaced:
+                self._result.doubts(f"{first.draw} {first.unplaced}")
                 continue
             is_apart = first.shard is None
             streams = partial(self._by_rank, index, False, is_apart)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.kernels import is_seeded, tensors_in, wraps_local_tensors
 
+_MAKE_COPIES = "all_reduce", "allreduce", "all_gather", "allgather"
 _NOTHING: frozenset[int] = frozenset()
 BACKWARD = frozenset({-1})
 """Follows a backward pass that the program runs itself, as if it were a draw."""
@@ -66,6 +67,10 @@ def is_dense(tensor: Tensor) -> bool:
     return ordinary and not tensor.is_nested and not tensor.is_quantized
 
 
+def _is_sharded(tensor: Any) -> bool:
+    return is_distributed(tensor) and any(each.is_shard() for each in tensor.placements)
+
+
 def _reads_only_shape(op: Any) -> bool:
     return name_of(op).startswith("new_") or name_of(op).endswith("_like")
 
@@ -77,6 +82,7 @@ class Flow(TorchDispatchMode):
         escaped: Draws that Python read. They can steer anything that follows.
         pending: Set from within an op that draws: the draw, and any tensor beside the result that it fills.
         shard: That of the DTensor on which a draw is about to be made.
+        is_on_a_shard: The op in progress has an operand that was computed from a shard of a DTensor.
     """
 
     supports_higher_order_operators = True
@@ -87,6 +93,8 @@ class Flow(TorchDispatchMode):
         self.pending: tuple[frozenset[int], list[Tensor]] = (_NOTHING, [])
         self.ops = 0
         self.shard: Shard | None = None
+        self.is_on_a_shard = False
+        self._from_shards: set[int] = set()
         self._on_outside_tensor = on_outside_tensor
         self._sources: dict[int, frozenset[int]] = {}
         self._made_here: set[int] = set()
@@ -110,8 +118,11 @@ class Flow(TorchDispatchMode):
                 self._on_outside_tensor(tensor)
         if wraps_local_tensors(types):
             self.shard = next(map(Shard.of, filter(is_distributed, inputs)), None) if is_seeded(op) else None
+            self._from_shards.update(memory_of(each) for each in inputs if _is_sharded(each))
             return NotImplemented
         self.ops += 1
+        is_on_a_shard = bool(self._from_shards) and not self._from_shards.isdisjoint(map(memory_of, inputs))
+        self.is_on_a_shard = is_on_a_shard
         result = op(*args, **(kwargs or {}))
 
         (drawn, filled), self.pending = self.pending, (_NOTHING, [])
@@ -125,6 +136,11 @@ class Flow(TorchDispatchMode):
         for memory in set(map(memory_of, outputs)) - old:
             self._made_here.add(memory)
             self._sources[memory] = _NOTHING  # the address may have been another tensor's
+            self._from_shards.discard(memory)
+        if is_on_a_shard and name_of(op).startswith(_MAKE_COPIES):
+            self._from_shards.difference_update(map(memory_of, outputs))
+        elif is_on_a_shard:
+            self._from_shards.update(map(memory_of, outputs))
         self._mark(outputs, sources)
         if name_of(op).endswith("_"):  # the `_foreach_` ops return nothing
             self._mark(tensors_in(args[:1]), sources)

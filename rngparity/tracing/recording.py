@@ -38,13 +38,18 @@ def is_dtensor_factory(stack: Iterable[Line | None]) -> bool:
 
 @dataclass(frozen=True)
 class RecordedKernel:
-    """A draw that torch made, with what it takes to make it again."""
+    """A draw that torch made, with what it takes to make it again.
+
+    Attributes:
+        is_on_a_shard: Its operand was computed from a shard of a DTensor, and may be a plain tensor.
+    """
 
     draw: Draw
     kernel: KernelCall
     call: TorchCall
     stack: tuple[Line, ...]
     shard: Shard | None = None
+    is_on_a_shard: bool = False
 
     @property
     def is_checkpointed(self) -> bool:
@@ -182,7 +187,7 @@ class Recorder:
         dtype = results[0].dtype if results else None
         draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
         self.recording.kernels[draw.index] = RecordedKernel(
-            draw, kernel.detached(), call, place.stack, self.flow.shard
+            draw, kernel.detached(), call, place.stack, self.flow.shard, self.flow.is_on_a_shard
         )
         self.flow.shard = None
         self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])

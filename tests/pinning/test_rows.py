@@ -1,5 +1,7 @@
 """`keyed(..., rows=...)`: each part of a batch gets the whole batch's numbers, or a `PinError`."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -214,6 +216,34 @@ def as_a_plain_number(x):
     return torch.rand(rows, 3)
 
 
+def noise_in_a_loop(x):
+    return torch.stack([row + torch.rand(7).sum() for row in x])
+
+
+def a_span_for_each_sample(x):
+    x = x.clone()
+    for row in range(x.shape[0]):
+        x[row, torch.randint(4, ())] = 0
+    return x
+
+
+def a_coin_for_each_sample(x):
+    return torch.stack([x[row] if torch.rand(()) < 0.5 else -x[row] for row in range(x.shape[0])])
+
+
+def noise_for_picked_rows(x):
+    picked = x[x[..., 0] > 1.2]
+    return picked[:, :3] + torch.randn(3 * (picked.shape[0] > 0))
+
+
+def picked_backwards(x):
+    return F.dropout(x[torch.arange(x.shape[0] - 1, -1, -1)])
+
+
+def dealt_to_the_rows(x):
+    return torch.multinomial(torch.ones(7), x.shape[0], replacement=False)
+
+
 def mapped(x):
     return F.dropout(torch.vmap(torch.sin, out_dims=1)(x))
 
@@ -225,6 +255,8 @@ def mapped(x):
     [
         *(flipped, sorted_by_length, noise_for_sorted_rows, mixup, row_by_row, one_draw_for_each_row),
         *(similarities, routed_tokens, merged_sizes, across_a_graph_break, as_a_plain_number, mapped),
+        *(noise_in_a_loop, a_span_for_each_sample, a_coin_for_each_sample, noise_for_picked_rows),
+        *(picked_backwards, dealt_to_the_rows),
     ],
 )
 def test_what_cannot_be_followed_is_refused_with_its_line(fn, rows, executor):
@@ -241,6 +273,30 @@ def test_a_size_that_only_matches_is_refused_once_it_meets_the_rows(executor):
         keyed(0, rows=(0, 2, 4)),
     ):
         pin(lambda x: x * torch.rand(2, 1, 1), executor, "philox")(batch()[:2])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.distributions.Categorical(torch.ones(7)).sample((x.shape[0],)),
+        lambda x: torch.rand(x.shape.numel()).view(x.shape),
+        lambda x: torch.rand(*torch.tensor(x.shape).tolist()),
+        lambda x: torch.rand(max(1, x.shape[0])),
+        lambda x: x.clone().masked_scatter_(x > 1.5, torch.rand(int((x > 1.5).sum()))),
+    ],
+)
+def test_a_size_that_python_has_made_plain_is_refused_even_for_one_row(fn):
+    with pytest.raises(PinError, match=r"test_rows.py:\d+"), keyed(0, rows=(1, 2, 4)):
+        pin(fn, "eager", "philox")(batch()[:1])
+
+
+def test_the_number_of_rows_as_an_argument_is_refused():
+    with pytest.raises(PinError, match="an int argument"), keyed(0, rows=(1, 2, 4)):
+        pin(lambda x, rows: x + torch.rand(rows, 4, 4), "eager", "philox")(batch()[:1], 1)
+
+
+def test_a_size_is_followed_through_rounding():
+    agrees(lambda x: x + torch.rand(math.ceil(abs(-x.shape[0])), 1, 1), "eager")
 
 
 def test_a_backend_alone_cannot_follow_rows():

@@ -69,6 +69,16 @@ def test_a_tensor_parallel_model_passes_once_it_is_pinned():
     assert report.ok and verdicts(report)["aot_eager+pin_philox"]["ranks"] == "pass", str(report)
 
 
+@pytest.mark.parametrize(("position", "expected"), [(1, "inconclusive"), (2, "pass")])
+def test_a_draw_on_a_shard_that_is_a_plain_tensor_is_no_pass(position, expected):
+    layers = [nn.Linear(8, 32), nn.Linear(32, 8)]
+    for layer, style in zip(layers, (ColwiseParallel(), RowwiseParallel()), strict=True):
+        parallelize_module(layer, square()["tensor"], style)
+    layers.insert(position, nn.Dropout())
+    report = check(nn.Sequential(*layers), torch.randn(16, 8), executors=["eager"], properties=["ranks"])
+    assert verdicts(report) == {"eager": {"ranks": expected}}, str(report)
+
+
 def test_shards_with_the_same_numbers_are_found_and_mended():
     x = distribute_tensor(torch.rand(7, 30) + 1, square(), [Replicate(), Shard(0)])
     report = check(noisy, x, executors=["aot_eager"])
@@ -138,6 +148,9 @@ def test_a_failure_on_every_rank_is_raised():
         check(lambda x: x @ x.T @ x.T, torch.ones(2, 3), executors=["dynamo"], properties=["ranks"])
     with pytest.raises(rngparity.UsageError, match="ranks 0 and 1 must give check the same"):
         check(noisy, torch.ones(2), executors=["dynamo"], properties=["ranks"], seed=dist.get_rank())
+    with pytest.raises(rngparity.RngParityError, match="no_such"):
+        executor = "no_such" if dist.get_rank() == 1 else "dynamo"
+        check(noisy, torch.ones(2), executors=[executor], properties=["ranks"])
 
 
 def test_one_rank_can_check_a_plain_model():

@@ -207,6 +207,17 @@ def test_ranks_that_disagree_about_the_key_all_raise(executor):
         assert fast(torch.ones(64)).count_nonzero() < 64
 
 
+@executors
+def test_ranks_that_disagree_about_the_rows_of_one_dtensor_all_raise(executor):
+    fast, rank = pin(lambda x: F.dropout(x), executor, "philox"), dist.get_rank()
+    x = distribute_tensor(torch.ones(2, 4), square(), [Replicate(), Shard(1)])
+    with (
+        rngparity.keyed(0, rows=(2 * rank, 2 * rank + 2, 8)),
+        pytest.raises(PinError, match="different rows"),
+    ):
+        fast(x)
+
+
 def test_what_cannot_be_placed_is_refused():
     partial = DTensor.from_local(torch.full((4,), 0.2), square()["data"], [Partial()])
     with pytest.raises(PinError, match="holds partial results"):

@@ -108,6 +108,7 @@ class Count:
         self._positions: dict[int, Position] = {} if forward is None else forward._positions
         self._position: Position | None = None
         self._agreed: set[tuple[Hashable, int]] = set()
+        self._with_other_rows: set[Hashable] = set()
 
     def move_to(self, position: Position, marks: CudaMarks | None = None) -> Position:
         self._position = position._replace(cuda=CudaNudges.nudge() if marks is None else marks)
@@ -173,8 +174,17 @@ class Count:
         for mesh in meshes if torch._C._current_graph_task_id() == -1 else ():
             key, draw = self.position()[:2]
             if (mesh, key) not in self._agreed:
-                require_one_place(mesh, key, draw)
+                if not require_one_place(mesh, key, draw, self.part.start if self.part else 0):
+                    self._with_other_rows.add(mesh)
                 self._agreed.add((mesh, key))
+
+    def require_same_rows(self, meshes: Iterable[Hashable]) -> None:
+        """For draws that have rows, once these meshes have agreed on their place."""
+        if self._with_other_rows.intersection(meshes):
+            raise PinError(
+                "the ranks of a DTensor's mesh gave rngparity.keyed different rows, though the DTensor is "
+                "one tensor: take the rows from the data-parallel rank, not the global one"
+            )
 
     def forget_position(self) -> None:
         self._position = None

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ class _LooseDraws(PhiloxDraws):
     def __init__(self, count: keys.Count) -> None:
         super().__init__(self._take)
         self.count, self.paused = count, False
+        self.meshes: list[Any] = []  # of the draw in progress
 
     # The usual way in also saves and restores flags of the whole process, which threads would mix up.
     def __enter__(self) -> "_LooseDraws":
@@ -59,7 +60,16 @@ class _LooseDraws(PhiloxDraws):
             flow = current_flow(part)
             sweeps = flow.sweeps_of_next_draw(shape, call.name, current_place().line) if flow else None
             span = part.span(key, draw, sweeps)
+            self.count.require_same_rows(self.meshes if sweeps else ())
         return torch.tensor([key, draw, *span], dtype=torch.int64, device="cpu"), 0
+
+    def on_meshes_of(self, arguments: Any) -> AbstractContextManager[None]:
+        """A block for a draw, whose ranks have agreed on their place."""
+        if not (meshes := meshes_in(arguments)):
+            return nullcontext()
+        with paused():
+            self.count.require_agreement(meshes)
+        return replaced(self, "meshes", meshes)
 
     def stream(self, call: KernelCall) -> Tensor:
         stream, place = super().stream(call), current_place()
@@ -74,8 +84,11 @@ class _LooseDraws(PhiloxDraws):
         if self.count.applies():
             # Selective checkpointing counts the ops of a recomputation, and did not see ours in forward.
             is_selective = isinstance(modes._get_current_dispatch_mode(), checkpoint._CachedTorchDispatchMode)
-            with modes._pop_mode_temporarily() if is_selective else nullcontext(), _refusing(call.name):
-                self.count.require_agreement(meshes_in((call.args, call.kwargs)))
+            with (
+                modes._pop_mode_temporarily() if is_selective else nullcontext(),
+                _refusing(call.name),
+                self.on_meshes_of((call.args, call.kwargs)),
+            ):
                 return super().draw(call)
         self.count.refuse_if_cuda_was_restored(call.device)
         return call.run()
@@ -99,9 +112,8 @@ class _UnfusedAttention(TorchFunctionMode):
         with unfused_attention(name), _refusing(name):
             if name != "scaled_dot_product_attention":
                 return func(*args, **kwargs)
-            with paused():
-                self._draws.count.require_agreement(meshes_in((args, kwargs)))
-            return self._draws.attend(func, args, kwargs)
+            with self._draws.on_meshes_of((args, kwargs)):
+                return self._draws.attend(func, args, kwargs)
 
 
 @contextmanager

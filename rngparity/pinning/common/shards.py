@@ -159,13 +159,17 @@ def attention_on_shard(attend: Callable[[Parts, Any, Any], Tensor], args: Any, k
     return DTensor.from_local(shard, query.device_mesh, query.placements, shape=shape, stride=strides)
 
 
-def require_one_place(mesh: Any, key: int, draw: int) -> None:
-    """Raise on every rank of the mesh unless all are at this place of the stream. It is collective."""
+def require_one_place(mesh: Any, key: int, draw: int, first_row: int) -> bool:
+    """Raise on every rank of the mesh unless all are at this place of the stream. It is collective.
+
+    Returns:
+        Whether they have the same rows of the batch too. Noise on sharded weights does not need that.
+    """
     with _disable_current_modes():
-        extremes = torch.tensor([key, -key, draw, -draw], device=mesh.device_type)
+        extremes = torch.tensor([key, -key, draw, -draw, first_row, -first_row], device=mesh.device_type)
         for dim in (dim for dim, ranks in enumerate(mesh.shape) if ranks > 1):
             distributed.all_reduce(extremes, distributed.ReduceOp.MAX, mesh.get_group(dim))
-        highest_key, lowest_key, last_draw, first_draw = extremes.abs().tolist()
+        highest_key, lowest_key, last_draw, first_draw, *first_rows = extremes.abs().tolist()
     if highest_key != lowest_key:
         raise PinError(
             "the ranks of a DTensor's mesh have different keys, so its shards would not be of one draw: "
@@ -175,3 +179,4 @@ def require_one_place(mesh: Any, key: int, draw: int) -> None:
         raise PinError(
             f"the ranks of a DTensor's mesh have made {first_draw} to {last_draw} draws before this one"
         )
+    return bool(first_rows[0] == first_rows[1])

@@ -106,6 +106,8 @@ class CompiledGraph:
         plan = planner.plan(flow, args) if flow else None
         with unfollowed():
             key, first = keys.take(pinned.draws, pinned.devices, meshes=pinned.meshes, has_rows=True)
+            if count is not None and plan:
+                count.require_same_rows(plan.meshes)
             numbers = [key, first]
             for n in range(pinned.draws):
                 sweeps = plan.sweeps[n] if plan and flow and flow.part is part else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -18,8 +18,10 @@ from rngparity.compat.patches import patched
 from rngparity.pinning.common.refusals import Unpinnable, refusal
 from rngparity.pinning.common.rows.counts import count_of
 from rngparity.pinning.common.rows.following import GRAPH_BREAK, RowFlow, carried_over, current_flow
+from rngparity.pinning.common.rows.history import History
 from rngparity.pinning.common.rows.shadows import ROWS, Axis, Lost, map_leaves
 from rngparity.pinning.common.rows.steps import Operand, Step, Tag, scaled
+from rngparity.pinning.common.shards import meshes_in
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import bodies_of, count_draws, example, function_of, is_call, line_of
 from rngparity.tracing.kernels import tensors_in
@@ -72,12 +74,17 @@ def _add_telling_guard(guards: Any, _: Any) -> None:
 
 @dataclass(frozen=True)
 class Plan:
-    """For one graph and the sizes of its inputs: each draw's sweeps, and what becomes of the rows."""
+    """For one graph and the sizes of its inputs: each draw's sweeps, and what becomes of the rows.
+
+    Attributes:
+        meshes: Those of the draws that have rows and are on DTensors.
+    """
 
     sweeps: tuple[int, ...]
     outputs: tuple[Tag | None, ...]
     inputs: tuple[Tag | None, ...]
-    escape: str | None
+    history: History
+    meshes: tuple[Any, ...]
 
     def finish(self, flow: RowFlow, args: Sequence[Any], results: Sequence[Any]) -> None:
         with torch._C.DisableTorchFunction():
@@ -87,7 +94,7 @@ class Plan:
             ):
                 if tag is not None:
                     flow.set_tag(value, tag)
-        flow.escape = flow.escape or self.escape
+        flow.history = replace(self.history)
 
 
 class Planner:
@@ -107,10 +114,10 @@ class Planner:
 
         flow.note_sizes_left_over(args)
         with torch._C.DisableTorchFunction():
-            return self._plan(tuple(map(described, args)), flow.part.rows, flow.escape)
+            return self._plan(tuple(map(described, args)), flow.part.rows, replace(flow.history))
 
-    def _made(self, inputs: tuple[Any, ...], rows: int, escape: str | None) -> Plan:
-        walk = _Walk(self._draws, rows, escape)
+    def _made(self, inputs: tuple[Any, ...], rows: int, history: History) -> Plan:
+        walk = _Walk(self._draws, rows, replace(history))
         placeholders = self._module.graph.find_nodes(op="placeholder")
         walk.bind(placeholders, inputs)
         outputs = walk.through(self._module, inputs)
@@ -118,7 +125,7 @@ class Planner:
             walk.escapes(GRAPH_BREAK)
         after = [walk.values[node] for node in placeholders]
         written = [new if new != old else None for old, new in zip(inputs, after, strict=True)]
-        return Plan(tuple(walk.sweeps), _tags(outputs), _tags(written), walk.escape)
+        return Plan(tuple(walk.sweeps), _tags(outputs), _tags(written), walk.history, tuple(walk.meshes))
 
 
 def _tags(values: Sequence[Any]) -> tuple[Tag | None, ...]:
@@ -136,15 +143,16 @@ def _draws_by_node(module: fx.GraphModule) -> dict[fx.Node, int]:
 class _Walk:
     """The graph's values as `Step` takes them. Each symbol has a real value, and one in the shadow."""
 
-    def __init__(self, draws: dict[fx.Node, int], rows: int, escape: str | None) -> None:
+    def __init__(self, draws: dict[fx.Node, int], rows: int, history: History) -> None:
         self.sweeps: list[int] = []
         self.values: dict[fx.Node, Any] = {}
-        self.escape, self._draws, self._rows = escape, draws, rows
+        self.meshes: list[Any] = []
+        self.history, self._draws, self._rows = history, draws, rows
         self._real: dict[Any, int] = {}
         self._shadow: dict[Any, int] = {}
 
     def escapes(self, how: str) -> None:
-        self.escape = self.escape or how
+        self.history.escapes(how)
 
     def bind(self, placeholders: Sequence[fx.Node], inputs: Sequence[Any]) -> None:
         for node, value in zip(placeholders, inputs, strict=True):
@@ -158,7 +166,7 @@ class _Walk:
     def _bind_sizes(self, sizes: Sequence[Any], operand: Operand) -> None:
         mark = operand.tag.mark
         if isinstance(mark, Lost):
-            self.escapes(f"the size of a tensor where {mark.reason}")
+            self.history.reads_size_of_lost_rows(mark.reason)
         in_shadow = scaled(operand.shape, mark, self._rows, ROWS)
         for size, real, shadow in zip(sizes, operand.shape, in_shadow, strict=True):
             symbol = size.node.expr if isinstance(size, torch.SymInt) else None
@@ -217,13 +225,14 @@ class _Walk:
             return self._higher_order(node, args)
         if any(word in name for word in _BETWEEN_RANKS) and isinstance(args[0], Operand):
             return self._tagged(example(node), lambda shape: carried_over(args[0].tag, args[0].shape, shape))
-        step = Step(function_of(node), args, kwargs, self._rows, self.escape)
+        step = Step(function_of(node), args, kwargs, self._rows, self.history)
         for _ in range(self._draws[node]):
             step.drawn = name, line_of(node)
             try:
                 self.sweeps.append(step.sweeps_of_next_draw())
             except Unpinnable as reason:
                 raise refusal(*step.drawn, reason) from None
+            self.meshes += meshes_in(example(node)) if self.sweeps[-1] else []
         if _writes(node) and isinstance(args[0], Operand):
             (tag,) = step.tags([args[0].shape], of_first=True)
             self.values[node.all_input_nodes[0]] = Operand(args[0].shape, args[0].dtype, tag)

@@ -1,5 +1,6 @@
 """A size that depends on the number of rows, and stays known as one through Python's arithmetic."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,10 @@ class RowCount(int):
         self.escape("int()")
         return self.real
 
+    def __float__(self) -> float:
+        self.escape("float()")
+        return float(self.real)
+
     def __reduce__(self) -> Any:
         return int, (self.real,)
 
@@ -47,6 +52,26 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[RowCount, Any], Any]
     return method
 
 
+def _comparison(name: str) -> Callable[[RowCount, Any], Any]:
+    def method(self: RowCount, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        compare = getattr(operator, name)
+        if (real := compare(self.real, other.real)) != compare(self.shadow, getattr(other, "shadow", other)):
+            self.escape("a comparison, as in min() or max()")
+        return real
+
+    return method
+
+
+def _unary(function: Callable[..., int]) -> Callable[..., int]:
+    return lambda self, *args: count_of(function(self.real, *args), function(self.shadow, *args), self.escape)
+
+
+for _function in (operator.neg, operator.pos, abs, round, math.ceil, math.floor, math.trunc):
+    setattr(RowCount, f"__{_function.__name__}__", _unary(_function))
+for _name in ("lt", "le", "gt", "ge"):
+    setattr(RowCount, f"__{_name}__", _comparison(_name))
 for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
     setattr(RowCount, f"__{_name}__", _arithmetic(_name, is_reflected=False))
     setattr(RowCount, f"__r{_name}__", _arithmetic(_name, is_reflected=True))

@@ -18,6 +18,7 @@ from rngparity.core.blame import is_harness
 from rngparity.core.draws import Line
 from rngparity.pinning.common.rows.batch_part import BatchPart
 from rngparity.pinning.common.rows.counts import RowCount, count_of
+from rngparity.pinning.common.rows.history import History
 from rngparity.pinning.common.rows.shadows import ROWS, Axis, Lost, map_leaves
 from rngparity.pinning.common.rows.steps import Operand, Step, Tag, scaled
 from rngparity.tracing.catalogue import name_of
@@ -68,7 +69,7 @@ class RowFlow:
 
     def __init__(self, part: BatchPart, *, for_compiler: bool) -> None:
         self.part, self.for_compiler = part, for_compiler
-        self.escape: str | None = None
+        self.history = History()
         self.step: Step | None = None
         self.for_graph: list[int] = []
         self.backward_pass = torch._C._current_graph_task_id()
@@ -77,7 +78,7 @@ class RowFlow:
         self._memories: dict[StorageWeakRef | None, tuple[Any, Tag]] = {}
 
     def escapes(self, how: str) -> None:
-        self.escape = self.escape or how
+        self.history.escapes(how)
 
     def note_sizes_left_over(self, taken: Sequence[Any] = ()) -> None:
         if any(all(size is not each for each in taken) for size in self.for_graph):
@@ -129,7 +130,7 @@ class RowFlow:
             if name in _SIZES or name in _ESCAPES:
                 return self._size(name, function, args, kwargs)
             self.note_sizes_left_over()
-            step = Step(function, *map_leaves(self._operand, (args, kwargs)), self.part.rows, self.escape)
+            step = Step(function, *map_leaves(self._operand, (args, kwargs)), self.part.rows, self.history)
         with replaced(self, "step", step):
             result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -147,7 +148,7 @@ class RowFlow:
         if reader.f_code.co_filename == "<string>" and reader.f_back.f_code.co_filename.startswith(_DYNAMO):
             return result  # it explains a guard that has failed
         if isinstance(mark, Lost):
-            self.escapes(f"the size of a tensor where {mark.reason}")
+            self.history.reads_size_of_lost_rows(mark.reason)
             return result
         in_shadow = torch.empty(scaled(tensor.shape, mark, self.part.rows, ROWS), device="meta")
         shadow = function(in_shadow, *args[1:], **kwargs) if name in (*_SIZES, "__len__") and args else None
@@ -158,6 +159,8 @@ class RowFlow:
             return self.for_graph[-1]
         if shadow is None or name in _ESCAPES or self.for_compiler:
             self.escapes(_ESCAPES.get(name, GRAPH_BREAK))
+            if name in _ESCAPES and name != "__len__":
+                self.history.picks_rows(_ESCAPES[name])
             return result
         if isinstance(result, int):
             return count_of(result, shadow, self.escapes)
@@ -254,6 +257,8 @@ def following_rows(
                 flow.set_tag(tensor, Tag(None if dim is None else Axis(dim)))
             if all(dim is None for _, dim in dims) and part.default_dim is not None and not part.dims:
                 flow.escapes("a call none of whose arguments has the rows")
+            if any(type(each) is int and each == part.rows for each in (*args, *kwargs.values())):
+                flow.escapes("an int argument")
             stack.enter_context(replaced(_local, "flow", flow))
         with watching():
             yield

@@ -63,6 +63,7 @@ class Shadow:
 
     Attributes:
         error: Why it could not be run. `is_mismatch` says that the sizes were to blame.
+        picks_rows: It takes some rows by their numbers.
     """
 
     results: tuple[Form, ...] = ()
@@ -70,6 +71,7 @@ class Shadow:
     draws: tuple[Form, ...] = ()
     error: Lost | None = None
     is_mismatch: bool = False
+    picks_rows: bool = False
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -100,6 +102,7 @@ _REDUCTIONS = _names(
 _IGNORE_DIMENSIONS = _names("as_strided take put")
 _KEEP_VALUES = _RESHAPES | _LEAVE_ORDER | _names("_to_copy alias detach slice clone")
 _WITHOUT_META_KERNEL = _names("_standard_gamma _sample_dirichlet")
+_PICKS = _names("select unbind slice split split_with_sizes")
 _MIX_THE_LAST = _names("multinomial _sample_dirichlet")
 
 
@@ -125,6 +128,7 @@ class _Rules(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.draws: list[Form] = []
+        self.picks_rows = False
         self._marks: dict[int, tuple[Tensor, Mark]] = {}  # holding a tensor keeps its id its own
 
     def made(self, form: Form) -> Tensor:
@@ -150,17 +154,28 @@ class _Rules(TorchDispatchMode):
         if name == "_local_scalar_dense":
             raise NotImplementedError
         loss = self._loss(name, call, operands)
+        may_pick = name in _PICKS and isinstance(operands[0].mark, Axis)
         if loss and name in ("unbind", "split"):  # they would make a tensor for each row
+            self.picks_rows |= may_pick
             raise _Unfollowable(loss.reason)
         result = torch.empty_like(call.args[0]) if name in _WITHOUT_META_KERNEL else call.run()
         for tensor in tensors_in(result):
-            self._marks[id(tensor)] = tensor, loss or _result_mark(name, operands, tuple(tensor.shape))
+            mark = loss or _result_mark(name, operands, tuple(tensor.shape))
+            if name == "arange" and isinstance(mark, Axis):
+                mark = replace(
+                    mark, counts=(call.arguments.get("start", 0), call.arguments.get("step", 1)) == (0, 1)
+                )
+            self._marks[id(tensor)] = tensor, mark
+            self.picks_rows |= may_pick and isinstance(mark, Lost)
         if is_seeded(op):
-            self.draws.append(self._drawn(name, operands, self.form(tensors_in(result)[0])))
+            self.draws.append(self._drawn(call, operands, self.form(tensors_in(result)[0])))
         return result
 
-    def _drawn(self, name: str, operands: list[Form], result: Form) -> Form:
+    def _drawn(self, call: KernelCall, operands: list[Form], result: Form) -> Form:
+        name = call.name
         is_mixed = name in _MIX_THE_LAST and len(operands[0].shape) - 1 in _row_dims(operands[0].shape)
+        if name == "multinomial" and not call.arguments["replacement"]:
+            is_mixed |= len(result.shape) - 1 in _row_dims(result.shape)
         if is_mixed or (name == "randperm" and result.mark):
             return replace(result, mark=Lost(f"{name} chooses among the rows"))
         return result
@@ -215,7 +230,7 @@ def _result_mark(name: str, operands: list[Form], shape: tuple[int, ...]) -> Mar
     if name.startswith("new_"):  # only its sizes matter
         sources = [(f, replace(axis, is_anchored=False)) for f, axis in sources if f.shape[axis.dim] == size]
     if not sources:
-        return Axis(dim, 1 if size == ROWS else None, is_anchored=False, counts=name == "arange")
+        return Axis(dim, 1 if size == ROWS else None, is_anchored=False)
     if name in _RESHAPES:
         return reshaped(sources[0][1], sources[0][0].shape, shape, dim, ROWS) or lost
     runs = {axis.run for _, axis in sources} - {None}
@@ -250,9 +265,10 @@ def _shadow_of(call: _Call) -> Shadow:
             with rules:
                 results = tensors_in(call.function(*args, **kwargs))
         except _Unfollowable as reason:
-            return Shadow(error=Lost(str(reason)))
+            return Shadow(error=Lost(str(reason)), picks_rows=rules.picks_rows)
         except Exception as error:
             lost = Lost(f"the sizes of {name_of(call.function)} do not follow from the number of rows")
-            return Shadow(error=lost, is_mismatch=not isinstance(error, NotImplementedError))
+            is_mismatch = not isinstance(error, NotImplementedError)
+            return Shadow(error=lost, is_mismatch=is_mismatch, picks_rows=rules.picks_rows)
         first = next(map(rules.form, tensors_in(args)), None)
-        return Shadow(tuple(map(rules.form, results)), first, tuple(rules.draws))
+        return Shadow(tuple(map(rules.form, results)), first, tuple(rules.draws), picks_rows=rules.picks_rows)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rngparity.core.draws import Line
 from rngparity.pinning.common.refusals import Unpinnable, refusal
 from rngparity.pinning.common.rows.counts import RowCount
+from rngparity.pinning.common.rows.history import Drawn, History
 from rngparity.pinning.common.rows.shadows import (
     ROWS,
     Axis,
@@ -25,6 +25,7 @@ from rngparity.pinning.common.rows.shadows import (
 from rngparity.tracing.catalogue import name_of
 
 Shape = tuple[int, ...]
+_SCATTERS = "setitem", "index_put", "masked_scatter"
 
 
 class Tag(NamedTuple):
@@ -36,7 +37,7 @@ class Tag(NamedTuple):
     """
 
     mark: Mark = None
-    drawn: tuple[str, Line | None] | None = None
+    drawn: Drawn | None = None
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,17 @@ def scaled(shape: Sequence[int], mark: Mark, rows: int, new_rows: int) -> Shape:
 
 
 class Step:
-    """One call, with an `Operand` for each tensor, in a part of so many `rows`.
+    """One call, with an `Operand` for each tensor, in a part of so many `rows`. It adds to `history`.
 
     Attributes:
-        escape: How the program has come by the number of rows as a plain number, if it has.
         drawn: As in `Tag`, once this call has drawn.
     """
 
     def __init__(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, rows: int, escape: str | None
+        self, function: Callable[..., Any], args: Any, kwargs: Any, rows: int, history: History
     ) -> None:
-        self.function, self.rows, self.escape = function, rows, escape
-        self.drawn: tuple[str, Line | None] | None = None
+        self.function, self.rows, self._history = function, rows, history
+        self.drawn: Drawn | None = None
         self._arguments, self._draws_seen, leaves = (args, kwargs), 0, list[Any]()
         map_leaves(leaves.append, self._arguments)
         self._operands = [leaf for leaf in leaves if isinstance(leaf, Operand)]
@@ -94,10 +94,11 @@ class Step:
 
     def _loss(self) -> Lost:
         lost = (each.tag.mark for each in self._operands if isinstance(each.tag.mark, Lost))
-        return next(lost, None) or self._shadow.error or Lost(f"{name_of(self.function)} cuts the rows")
+        return next(lost, None) or self._shadow.error or Lost(f"{name_of(self.function)} hides the rows")
 
     def _mark(self, form: Form, shape: Shape) -> Mark:
-        return form.mark if scaled(form.shape, form.mark, ROWS, self.rows) == shape else self._loss()
+        fits = isinstance(form.mark, Lost) or scaled(form.shape, form.mark, ROWS, self.rows) == shape
+        return form.mark if fits else self._loss()
 
     def sweeps_of_next_draw(self, shape: Shape | None = None) -> int:
         """A graph does not know the shape of a draw that lies inside one of its calls."""
@@ -122,12 +123,16 @@ class Step:
         return math.prod(shape[: mark.dim + 1]) // (self.rows * mark.run)
 
     def _refuse_if_it_may_have_rows(self, shape: Shape) -> None:
-        is_on_weights = self._operands and all(each.is_parameter for each in self._operands)
-        if self.escape and not is_on_weights and self._could_hold_rows(shape):
+        if self._operands and all(each.is_parameter for each in self._operands):
+            return
+        history = self._history
+        if history.escape and (self._could_hold_rows(shape) or (shape and history.has_read_data)):
             raise Unpinnable(
                 f"one of its sizes may be the number of rows, which cannot be followed through "
-                f"{self.escape}: take the size from x.shape at the draw, or use a *_like function"
+                f"{history.escape}: take the size from x.shape at the draw, or use a *_like function"
             )
+        assert self.drawn is not None
+        history.shares(self.drawn)
 
     def _could_hold_rows(self, shape: Shape) -> bool:
         return any(size % self.rows == 0 for size in shape)
@@ -138,6 +143,10 @@ class Step:
         drawn = self.drawn or next((each.tag.drawn for each in self._operands if each.tag.drawn), None)
         if drawn:
             self._refuse_misplaced_draws()
+        if self._has_rows and self._shadow.picks_rows:
+            self._history.picks_rows(name_of(self.function))
+        if self._counts and name_of(self.function) in ("tensor", "as_tensor"):
+            self._history.escapes("a tensor of sizes")
         is_loose = [mark is None or (isinstance(mark, Axis) and not mark.is_anchored) for mark in marks]
         return [Tag(mark, drawn if loose else None) for mark, loose in zip(marks, is_loose, strict=True)]
 
@@ -158,17 +167,23 @@ class Step:
         return replace(fitting[0], counts=False) if len(fitting) == 1 else None
 
     def _refuse_misplaced_draws(self) -> None:
+        """A draw was placed by its sizes. The way in which it now meets the rows can prove that wrong."""
         marks = [each.tag.mark for each in self._operands]
         lost = next((mark for mark in marks if isinstance(mark, Lost)), None)
-        is_one_for_each_row = name_of(self.function) == "stack" and len(marks) == self.rows
+        name = name_of(self.function).strip("_")
+        is_one_for_each_row = name in ("stack", "cat") and len(marks) == self.rows and not any(marks)
+        fills_picked_rows = name in _SCATTERS and any(
+            each.tag.mark and each.dtype == torch.bool for each in self._operands[1:]
+        )
         for each in self._operands:
             if each.tag.drawn is None:
                 continue
             if each.tag.mark and lost:
                 raise refusal(*each.tag.drawn, f"it is made for each row, but {lost.reason} before its use")
-            meets_rows = any(marks) and not lost and self._shadow.is_mismatch
-            if not each.tag.mark and (
-                is_one_for_each_row or (meets_rows and self._could_hold_rows(each.shape))
-            ):
+            meets_rows = self._has_rows and not lost and self._shadow.is_mismatch
+            is_for_rows = (meets_rows and self._could_hold_rows(each.shape)) or (
+                fills_picked_rows and each.shape
+            )
+            if not each.tag.mark and (is_one_for_each_row or is_for_rows):
                 reason = "it is used for each row, but its size was not taken from a tensor that has the rows"
                 raise refusal(*each.tag.drawn, reason)
