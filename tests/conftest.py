@@ -1,9 +1,11 @@
+import gc
 import sys
 from pathlib import Path
 
 import pytest
 
 sys.path.insert(0, str(Path(__file__).parent / "cases"))
+gc.set_threshold(50_000)  # compilers make many objects, and each full collection walks through all of torch
 
 
 def pytest_addoption(parser):

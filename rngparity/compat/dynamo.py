@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, guards, utils
 
 from rngparity.compat.patches import patched, shared
 
@@ -19,6 +19,23 @@ def around_compiles(settings: Callable[[], AbstractContextManager[Any]]) -> Abst
             return original(*args, **kwargs)
 
     return patched(convert_frame, "_compile", compile_frame)
+
+
+@contextmanager
+def without_compile_metrics() -> Iterator[None]:
+    """Spare this thread's compiles the work that only feeds Dynamo's log: half of what a small one costs.
+
+    Dynamo times the new guards, flushing the CPU's caches first, and copies every setting.
+    """
+    with ExitStack() as stack:
+        for module, name, result in (
+            (guards, "profile_guard_manager", 0.0),
+            (utils, "_scrubbed_inductor_config_for_logging", None),
+            (utils, "_get_dynamo_config_for_logging", None),
+        ):
+            if hasattr(module, name):
+                stack.enter_context(patched(module, name, lambda *_, result=result: result))
+        yield
 
 
 def forced_eager() -> AbstractContextManager[Any]:

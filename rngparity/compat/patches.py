@@ -17,9 +17,6 @@ PERMANENT = {
     "fusion_pass": "Thunder fuses when it likes, and `pin_backend` and `pin_transform` see no calls",
     "create_fd": "nvFuser builds a fusion on its first run, which for backward follows the pinned call",
     "inline_asm_elementwise": "it is the C++ of our own op, and Inductor compiles backward after the call",
-    "profile_guard_manager": "it is made only in the fuzzer's own workers, which it spares needless work",
-    "_get_dynamo_config_for_logging": "likewise",
-    "_scrubbed_inductor_config_for_logging": "likewise",
 }
 """The patches that must stay once they are made, and why. Those of pinning leave unpinned code alone.
 

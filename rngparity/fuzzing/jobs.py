@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-import torch._dynamo.guards
-import torch._dynamo.utils
 import torch._inductor.config
 
-from rngparity.compat.patches import patch_for_good
+from rngparity.compat.dynamo import without_compile_metrics
 from rngparity.fuzzing.examining import Examination, examine
 from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
@@ -85,7 +83,8 @@ def serve(job: FuzzJob, emit: Emit) -> tuple[Any, int]:
     """The job's result, and the memory that the worker holds, in bytes."""
     global _jobs_done
     _warm_up(job.target)
-    result = job.run(emit)
+    with without_compile_metrics():
+        result = job.run(emit)
     _jobs_done += 1
     if _jobs_done % _JOBS_BETWEEN_RESETS == 0:
         torch.compiler.reset()
@@ -109,12 +108,3 @@ def _configure() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
-    # After each compile Dynamo times its guards, flushing the CPU's caches first, and copies every setting
-    # for a log. That is half of what a small program costs it.
-    for module, name, result in (
-        (torch._dynamo.guards, "profile_guard_manager", 0.0),
-        (torch._dynamo.utils, "_scrubbed_inductor_config_for_logging", None),
-        (torch._dynamo.utils, "_get_dynamo_config_for_logging", None),
-    ):
-        if hasattr(module, name):
-            patch_for_good(module, name, lambda *_, result=result: result)

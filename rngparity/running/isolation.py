@@ -13,7 +13,7 @@ from typing import Any
 
 from torch._dynamo import pgo, trace_rules
 
-from rngparity.compat.dynamo import around_compiles
+from rngparity.compat.dynamo import around_compiles, without_compile_metrics
 from rngparity.compat.patches import replaced, shared
 from rngparity.core.blame import is_harness
 from rngparity.tracing.calls import is_standard_library
@@ -44,7 +44,7 @@ class Isolation:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with around_compiles(self._own_size_history), ExitStack() as stack:
+        with around_compiles(self._own_size_history), without_compile_metrics(), ExitStack() as stack:
             for function, copy in self._swaps:
                 stack.enter_context(shared(function, partial(replaced, function, "__code__", copy)))
             yield
