@@ -91,7 +91,7 @@ def _stand_in(name: str, keys: torch._C.DispatchKeySet, /, *args: Any, **kwargs:
         fill(distributed.ProcessGroup.unbox(boxed), args[0], args[1:])
     done: torch.futures.Future[Any] = torch.futures.Future()
     done.set_result(tree_leaves(args[0]))
-    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
     return work if len(op._schema.returns) == 1 else (args[0], work)
 
 

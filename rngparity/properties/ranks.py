@@ -99,7 +99,9 @@ class _Comparison:
             streams = self._streams(
                 is_eagers, (seed + is_apart * _SEEDS_APART * distributed.get_rank()) % 2**64
             )
-            return streams and {n: stream.flatten()[:_ELEMENTS_SENT].clone() for n, stream in streams.items()}
+            if streams is None:
+                return None
+            return {n: stream.flatten()[:_ELEMENTS_SENT].clone() for n, stream in streams.items()}
 
         return gather(own)
 

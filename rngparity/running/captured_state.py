@@ -31,10 +31,10 @@ from rngparity.tracing.recording import generator_name
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     """All the memory behind a tensor. Writing to it does not disturb the tensor's version counter."""
-    tensor = local_of(tensor)
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return tensor.data
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    local: Tensor = local_of(tensor)
+    if type(local) not in (Tensor, torch.nn.Parameter) or local.layout != torch.strided:
+        return local.data
+    return torch.empty(0, dtype=torch.uint8, device=local.device).set_(local.untyped_storage())
 
 
 @dataclass(frozen=True)

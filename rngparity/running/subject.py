@@ -80,8 +80,8 @@ class Conditions:
 def frozen(value: Any) -> Tensor:
     """An output as a dense CPU tensor that nothing else can write to."""
     if isinstance(value, Tensor):
-        value = local_of(value)
-        dense = value.to_padded_tensor(0.0) if value.is_nested else value.to_dense()
+        local: Tensor = local_of(value)
+        dense = local.to_padded_tensor(0.0) if local.is_nested else local.to_dense()
         return dense.detach().to("cpu", copy=True)
     value = sorted(map(repr, value)) if isinstance(value, Set) else value
     array = np.array(value)

@@ -291,7 +291,7 @@ def set_aside() -> Iterator[None]:
 def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
     """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
     block = block_for(owner)
-    count = Count(block and block.part, is_step=is_step and block is None)
+    count = Count(None if block is None else block.part, is_step=is_step and block is None)
     with set_aside(), _open(count):
         if block is None:
             if not is_step:

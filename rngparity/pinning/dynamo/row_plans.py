@@ -55,7 +55,7 @@ def rows_as_a_symbol() -> Iterator[None]:
         return compile_subgraph(*args, **kwargs)
 
     with (
-        shapes_config.patch(backed_size_oblivious=True, use_duck_shape=False),
+        shapes_config.patch(backed_size_oblivious=True, use_duck_shape=False),  # type: ignore[attr-defined]
         patched(builder, "wrap_to_fake_tensor_and_record", made_fake),
         patched(OutputGraph, "compile_subgraph", finished),
     ):
@@ -218,6 +218,7 @@ class _Walk:
 
     def _called(self, node: fx.Node) -> Any:
         name = name_of(node.target)
+        args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         if name == "getitem" and not isinstance(args[0], Operand):
             return args[0][args[1]]

@@ -148,7 +148,7 @@ class Hooks:
         self._recorder.note_compiled()
 
     def _watching_backward(self) -> Any:
-        original = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        original = torch.autograd._engine_run_backward
         note = _out_of_dynamos_sight(self._recorder.note_backward)
 
         @wraps(original)
@@ -168,7 +168,7 @@ class Hooks:
                 if not was_inside:
                     self._patch_modules()
 
-        eval_frame.skip_code(run_backward.__code__)
+        eval_frame.skip_code(run_backward.__code__)  # type: ignore[attr-defined]
         return replaced(torch.autograd, "_engine_run_backward", run_backward)
 
     def _watching_seeds(self) -> Any:

@@ -17,7 +17,7 @@ def _dot(a: Rows, b: Rows) -> Rows:
 
 
 def norm(sketches: Rows) -> Rows:
-    return np.sqrt(_dot(sketches, sketches))  # type: ignore[no-any-return]
+    return np.sqrt(_dot(sketches, sketches))
 
 
 def magnitude(differences: Rows) -> Rows:
@@ -35,7 +35,7 @@ def apart(a: Rows, b: Rows) -> Rows:
 def recent(values: Rows, window: int = WINDOW) -> Rows:
     """For each update, the largest finite value of those just before it."""
     padded = np.concatenate([np.zeros(window), np.nan_to_num(values, posinf=0)])
-    return sliding_window_view(padded, window)[:-1].max(axis=1)  # type: ignore[no-any-return]
+    return sliding_window_view(padded, window)[:-1].max(axis=1)
 
 
 def ratio(part: Rows, whole: Rows) -> Rows:
@@ -48,7 +48,7 @@ def scale_of(a: Rows, b: Rows, turns: list[Rows]) -> Rows:
     sizes = np.fmax(norm(a), norm(b))
     for own in turns:
         sizes[own] = np.fmax(sizes[own], recent(sizes[own]))
-    return sizes  # type: ignore[no-any-return]
+    return sizes
 
 
 def relative(a: Rows, b: Rows, turns: list[Rows]) -> Rows:
@@ -61,4 +61,4 @@ def relative(a: Rows, b: Rows, turns: list[Rows]) -> Rows:
 def is_rescaled(a: Rows, b: Rows) -> Rows:
     """Whether one is mostly a multiple of the other, as neither a tie nor a flipped sign makes it."""
     difference = a - b
-    return np.abs(_dot(difference, a)) > 0.9 * norm(difference) * norm(a)  # type: ignore[no-any-return]
+    return np.abs(_dot(difference, a)) > 0.9 * norm(difference) * norm(a)

@@ -80,7 +80,7 @@ class Drift:
     def agrees_closely(self) -> Rows:
         """Within float32's floor, where no other random number could hide."""
         seen = np.maximum(self.results["outputs"].distance, self.results["gradients"].distance)
-        return seen <= HONEST * FLOAT32_FLOOR  # type: ignore[no-any-return]
+        return seen <= HONEST * FLOAT32_FLOOR
 
 
 def _same_bits(a: Rows, b: Rows, *fields: str) -> Rows:

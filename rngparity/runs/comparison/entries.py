@@ -43,7 +43,7 @@ class GeneratorComparison:
 
     @property
     def is_apart(self) -> Rows:
-        return self.is_used & (self.differs | self.moved_otherwise)  # type: ignore[no-any-return]
+        return self.is_used & (self.differs | self.moved_otherwise)
 
 
 def compare_generators(a: Rows, b: Rows) -> GeneratorComparison:
@@ -88,9 +88,8 @@ def compare_batches(a: Rows, b: Rows, drift: Drift) -> BatchComparison:
 
     # A function's arguments hold the module's, and often the targets too.
     listed_a, listed_b = a["batch_digests"], b["batch_digests"]
-    shared = sum(
-        ((listed_a == listed_b[:, [i]]).any(axis=1) & (listed_b[:, i] != 0)) for i in range(LISTED_TENSORS)
-    )
+    is_shared = [(listed_a == listed_b[:, [i]]).any(axis=1) for i in range(LISTED_TENSORS)]
+    shared = (np.stack(is_shared, axis=1) & (listed_b != 0)).sum(axis=1)
     fewer = np.minimum(a["batch_tensors"], b["batch_tensors"])
     is_within = (shared >= fewer) & (fewer > 0)
 

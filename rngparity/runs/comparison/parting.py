@@ -87,7 +87,7 @@ class RankComparison:
         """By update and generator, where the stretch began in which its draws have been apart."""
         is_apart, is_used = self.generators.is_apart, self.generators.is_used
         positions = np.arange(len(is_apart))[:, None]
-        return np.maximum.accumulate(np.where(is_used & ~is_apart, positions + 1, 0), axis=0)  # type: ignore[no-any-return]
+        return np.maximum.accumulate(np.where(is_used & ~is_apart, positions + 1, 0), axis=0)
 
     def _is_first(self, holds: Rows) -> Rows:
         """By update and generator, whether it is the first of its stretch for which this holds."""

@@ -86,6 +86,7 @@ class BatchPart:
     ) -> Iterator[tuple[Tensor, int | None]]:
         """Each tensor among a call's arguments, with the dimension that holds its rows."""
         positions = {name: position for position, name in enumerate(parameters)}
+        given: list[tuple[tuple[int | str, ...], Any]]
         given = [((n, *parameters[n : n + 1]), value) for n, value in enumerate(args)]
         given += [((positions.get(name, name), name), value) for name, value in kwargs.items()]
         self.matched = {*(self.matched or ()), *range(max(len(args), len(parameters))), *parameters, *kwargs}

@@ -42,8 +42,8 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[RowCount, Any], Any]
         if not isinstance(other, int | float):
             return NotImplemented
         order = slice(None, None, -1 if is_reflected else 1)
-        real = getattr(operator, name)(*(self.real, other.real)[order])
-        shadows = (self.shadow, getattr(other, "shadow", other))[order]
+        real = getattr(operator, name)(*[self.real, other.real][order])
+        shadows = [self.shadow, getattr(other, "shadow", other)][order]
         if not isinstance(real, int) or (name == "pow" and shadows[1] > 8) or not all(shadows):
             self.escape("arithmetic")
             return real

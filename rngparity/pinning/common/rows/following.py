@@ -100,7 +100,7 @@ class RowFlow:
     def set_tag(self, tensor: Tensor, tag: Tag) -> None:
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor, tag = torch._C._functorch.get_unwrapped(tensor), _OUT_OF_SIGHT
-        self._tags[tensor._cdata] = torch._C._WeakTensorRef(tensor), tag
+        self._tags[tensor._cdata] = torch._C._WeakTensorRef(tensor), tag  # type: ignore[attr-defined]
         for inner in _inner(tensor):
             self.set_tag(inner, carried_over(tag, tensor.shape, inner.shape))
         if tag.mark and (memory := _memory(tensor)) is not None:
@@ -130,7 +130,8 @@ class RowFlow:
             if name in _SIZES or name in _ESCAPES:
                 return self._size(name, function, args, kwargs)
             self.note_sizes_left_over()
-            step = Step(function, *map_leaves(self._operand, (args, kwargs)), self.part.rows, self.history)
+            operands, keywords = map_leaves(self._operand, (args, kwargs))
+            step = Step(function, operands, keywords, self.part.rows, self.history)
         with replaced(self, "step", step):
             result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction():
