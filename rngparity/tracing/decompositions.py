@@ -10,6 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def attention_weights(
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor | None,
+    scale: float,
+    *,
+    is_causal: bool = False,
+    ones: Callable[..., Tensor] = torch.ones,
+    torch_dtype: Callable[[Tensor], torch.dtype] = lambda tensor: tensor.dtype,
+) -> Tensor:
+    """Those of `attention`, before dropout."""
+    scores = query @ key.transpose(-2, -1) * scale
+    if is_causal:
+        future = ones(scores.shape[-2:], device=scores.device).tril() == 0
+        scores = scores.masked_fill(future, -math.inf)
+    if attn_mask is None:
+        return scores.softmax(-1)
+    boolean = torch_dtype(attn_mask) == torch.bool
+    scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
+    blind = scores.amax(-1, keepdim=True) == -math.inf  # such a row gives zeros, not NaN
+    return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -34,22 +57,15 @@ def attention(
     dtype = query.dtype
     if torch_dtype(query) in (torch.float16, torch.bfloat16):  # as torch's own math kernel does
         query, key, value = (tensor.to(torch.float32) for tensor in (query, key, value))
-    scores = query @ key.transpose(-2, -1) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        future = ones(scores.shape[-2:], device=scores.device).tril() == 0
-        scores = scores.masked_fill(future, -math.inf)
-    if attn_mask is None:
-        weights = scores.softmax(-1)
-    else:
-        boolean = torch_dtype(attn_mask) == torch.bool
-        scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
-        blind = scores.amax(-1, keepdim=True) == -math.inf  # such a row gives zeros, not NaN
-        weights = scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    weights = attention_weights(
+        query, key, attn_mask, scale, is_causal=is_causal, ones=ones, torch_dtype=torch_dtype
+    )
     return (dropout(weights, dropout_p) @ value).to(dtype)
 
 
-def _own_source(name: str) -> Callable[..., Any]:
-    """Torch's own Python function, made to show its inner calls to a function mode."""
+def own_source(name: str, attention: Callable[..., Tensor] = attention) -> Callable[..., Any]:
+    """Torch's own Python function, with this `attention`. A function mode sees its inner calls."""
     original = getattr(F, name)
 
     def never(*_: Any) -> bool:
@@ -61,14 +77,14 @@ def _own_source(name: str) -> Callable[..., Any]:
 
 
 def _pool(dimensions: int, indices: bool) -> Callable[..., Any]:
-    with_indices = _own_source(f"fractional_max_pool{dimensions}d_with_indices")
+    with_indices = own_source(f"fractional_max_pool{dimensions}d_with_indices")
     return with_indices if indices else lambda *args, **kwargs: with_indices(*args, **kwargs)[0]
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scaled_dot_product_attention": attention,
-    "multi_head_attention_forward": _own_source("multi_head_attention_forward"),
-    "gumbel_softmax": _own_source("gumbel_softmax"),
+    "multi_head_attention_forward": own_source("multi_head_attention_forward"),
+    "gumbel_softmax": own_source("gumbel_softmax"),
     "fractional_max_pool2d": _pool(2, indices=False),
     "fractional_max_pool3d": _pool(3, indices=False),
     "fractional_max_pool2d_with_indices": _pool(2, indices=True),

@@ -347,6 +347,10 @@ def watching_streams(on_stream: OnStream) -> Iterator[None]:
         _thread.on_stream = outer
 
 
+def has_stream_listener() -> bool:
+    return getattr(_thread, "on_stream", None) is not None
+
+
 def announce_stream(call: KernelCall, stream: Tensor) -> None:
     """Report a draw that was made in the place of its kernel, as a Philox pin's is."""
     if on_stream := getattr(_thread, "on_stream", None):

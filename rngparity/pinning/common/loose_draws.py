@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, distributed, overrides
 from torch.utils import _python_dispatch as modes
 from torch.utils import checkpoint
 
+from rngparity.compat.dynamo import is_forcing_eager
 from rngparity.compat.patches import replaced
-from rngparity.pinning.common import keys
+from rngparity.pinning.common import keys, recipes
 from rngparity.pinning.common.ledger import PinnedDraw, note
 from rngparity.pinning.common.refusals import Unpinnable, refusal, without_draws
 from rngparity.pinning.common.rows.batch_part import BatchPart
@@ -21,7 +21,7 @@ from rngparity.pinning.common.shards import meshes_in, refuse_dtensor_factory
 from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
 from rngparity.tracing.calls import current_place
 from rngparity.tracing.catalogue import ATTENTIONS, draws_with, name_of
-from rngparity.tracing.kernels import KernelCall, announce_stream, is_custom
+from rngparity.tracing.kernels import KernelCall, announce_stream, has_stream_listener, is_custom
 
 
 class _ModeLocal(threading.local):
@@ -71,11 +71,25 @@ class _LooseDraws(PhiloxDraws):
             self.count.require_agreement(meshes)
         return replaced(self, "meshes", meshes)
 
-    def stream(self, call: KernelCall) -> Tensor:
-        stream, place = super().stream(call), current_place()
+    def attends_in_blocks(self) -> bool:
+        """Not between Dynamo's graphs, nor when those parts are recomputed: the two must save the same."""
+        return not self.paused and is_forcing_eager()
+
+    def source(self, call: KernelCall) -> recipes.PhiloxSource:
+        source, place = super().source(call), current_place()
         refuse_dtensor_factory(place.stack)
-        announce_stream(call, stream)
         note(PinnedDraw(call.name, place.line, compiled=False))
+        return source
+
+    def deferred(self, call: KernelCall) -> recipes.PhiloxSource:
+        source = self.source(call)
+        if has_stream_listener():
+            announce_stream(call, recipes.stream_of(call.name, call.arguments, source))
+        return source
+
+    def stream(self, call: KernelCall) -> Tensor:
+        stream = super().stream(call)
+        announce_stream(call, stream)
         return stream
 
     def draw(self, call: KernelCall) -> Any:
@@ -99,7 +113,7 @@ class _LooseDraws(PhiloxDraws):
         return without_draws(call.run, [call.generator], name_of(call.op), lambda: current_place().line)
 
 
-class _UnfusedAttention(TorchFunctionMode):
+class _UnfusedAttention(overrides.TorchFunctionMode):
     def __init__(self, draws: _LooseDraws) -> None:
         super().__init__()
         self._draws = draws
@@ -110,9 +124,8 @@ class _UnfusedAttention(TorchFunctionMode):
         if not has_dropout:
             return func(*args, **kwargs)
         with unfused_attention(name), _refusing(name):
-            if name != "scaled_dot_product_attention":
-                return func(*args, **kwargs)
-            with self._draws.on_meshes_of((args, kwargs)):
+            is_one_draw = name == "scaled_dot_product_attention"
+            with self._draws.on_meshes_of((args, kwargs)) if is_one_draw else nullcontext():
                 return self._draws.attend(func, args, kwargs)
 
 
@@ -120,8 +133,10 @@ class _UnfusedAttention(TorchFunctionMode):
 def loose_draws(count: keys.Count, *, eager: bool) -> Iterator[None]:
     """A block whose uncompiled draws are taken from `count`."""
     mode = _LooseDraws(count)
-    # Dynamo would trace a function mode. Only a GPU has fused attention with dropout, or ranks to shard it.
-    is_needed = torch.cuda.is_initialized() or (distributed.is_available() and distributed.is_initialized())
+    # Dynamo would trace a function mode, and inference would leave torch's fast paths. It is needed where
+    # attention with dropout is fused or sharded, and where its weights would be kept for backward.
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    is_needed = torch.cuda.is_initialized() or has_ranks or (torch.is_grad_enabled() and is_forcing_eager())
     attention = _UnfusedAttention(mode) if eager and is_needed else nullcontext()
     with replaced(_local, "mode", mode), attention, mode:
         yield
@@ -134,13 +149,18 @@ def active_count() -> keys.Count | None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Leave the dispatch mode for a block of compiled code, whose draws are pinned already."""
+    """Leave our modes for a block of compiled code, whose draws are pinned already."""
     mode = _local.mode
     if mode is None or mode.paused:
         yield
         return
     is_innermost = modes._get_current_dispatch_mode() is mode
-    with replaced(mode, "paused", True), modes._pop_mode_temporarily() if is_innermost else nullcontext():
+    sees_attention = isinstance(overrides._get_current_function_mode(), _UnfusedAttention)
+    with (
+        replaced(mode, "paused", True),
+        modes._pop_mode_temporarily() if is_innermost else nullcontext(),
+        overrides._pop_mode_temporarily() if sees_attention else nullcontext(),
+    ):
         yield
 
 

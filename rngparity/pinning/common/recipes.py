@@ -77,6 +77,16 @@ def _spacing(number: float, dtype: torch.dtype) -> float:
     return math.ldexp(info.eps, math.frexp(max(abs(number), info.tiny))[1] - 1)
 
 
+def dropout_scale(p: float, dtype: torch.dtype, device: torch.device) -> float:
+    """What eager's dropout multiplies the kept elements by, to the last bit."""
+    if p == 1:
+        return 0.0
+    if dtype == torch.float64 or not dtype.is_floating_point:
+        return 1 / (1 - p)
+    scale = float(np.float32(1) / np.float32(1 - p))
+    return nearest(scale, dtype) if device.type == "cpu" else scale
+
+
 def _between(low: float, high: float, source: PhiloxSource) -> Any:
     low, high, dtype, working = float(low), float(high), source.dtype, source.working
     _require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")

@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,6 +22,7 @@ from rngparity.compat.patches import replaced, shared
 from rngparity.core.draws import Line
 from rngparity.pinning.common import eager_stream, recipes
 from rngparity.pinning.common.eager_stream import Layout, laid_out, layout_of
+from rngparity.pinning.common.long_attention import is_ordinary, long_attention, may_be_long
 from rngparity.pinning.common.refusals import Unpinnable, refusal
 from rngparity.pinning.common.shards import (
     Parts,
@@ -31,7 +32,8 @@ from rngparity.pinning.common.shards import (
     refuse_dtensor_factory,
     whole_shape,
 )
-from rngparity.tracing.catalogue import ATTENTIONS
+from rngparity.tracing.catalogue import ATTENTIONS, Given, name_of
+from rngparity.tracing.decompositions import own_source
 from rngparity.tracing.flow import is_distributed
 from rngparity.tracing.kernels import DrawMode, KernelCall, OutOfSight
 
@@ -43,19 +45,9 @@ NAMED: WeakValueDictionary[str, Any] = WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def dropout_scale(p: float, dtype: torch.dtype, device: torch.device) -> float:
-    """What eager's dropout multiplies the kept elements by, to the last bit."""
-    if p == 1:
-        return 0.0
-    if dtype == torch.float64 or not dtype.is_floating_point:
-        return 1 / (1 - p)
-    scale = float(np.float32(1) / np.float32(1 - p))
-    return recipes.nearest(scale, dtype) if device.type == "cpu" else scale
-
-
 def _dropped(call: KernelCall, mask: Tensor) -> tuple[Tensor, Tensor]:
     x = call.args[0]
-    return x * mask * dropout_scale(float(call.args[1]), x.dtype, x.device), mask
+    return x * mask * recipes.dropout_scale(float(call.args[1]), x.dtype, x.device), mask
 
 
 class EagerDraws(DrawMode):
@@ -91,18 +83,40 @@ class PhiloxDraws(DrawMode):
             return function(*args, **kwargs)
 
     def attend(self, attention: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Attention's own decomposition would merge the batch with sharded heads."""
-        if not distributed_in((args, kwargs)):
+        """One of `ATTENTIONS`: on the shard of a DTensor, and block by block if it is long."""
+        if name_of(attention) == "multi_head_attention_forward":
+            query, key = Given(args, kwargs)(0, "query"), Given(args, kwargs)(1, "key")
+            if is_ordinary(query) and is_ordinary(key) and may_be_long(query.shape[0], key.shape[0]):
+                inner = partial(self._attend_locally, torch.nn.functional.scaled_dot_product_attention)
+                attention = own_source(name_of(attention), inner)
             return attention(*args, **kwargs)
-        return attention_on_shard(lambda parts, a, k: self.on_parts(parts, attention, *a, **k), args, kwargs)
+        local = partial(self._attend_locally, attention)
+        if not distributed_in((args, kwargs)):
+            return local(*args, **kwargs)
+        # Attention's own decomposition would merge the batch with sharded heads.
+        return attention_on_shard(lambda parts, a, k: self.on_parts(parts, local, *a, **k), args, kwargs)
 
-    def stream(self, call: KernelCall) -> Tensor:
+    def _attend_locally(self, attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = long_attention(self.deferred, *args, **kwargs) if self.attends_in_blocks() else None
+        return attention(*args, **kwargs) if result is None else result
+
+    def attends_in_blocks(self) -> bool:
+        return True
+
+    def source(self, call: KernelCall) -> recipes.PhiloxSource:
+        """Take the next draw, for this call."""
         if call.kernel.is_fused:
             raise Unpinnable(f"{call.name} draws inside its own kernel; streams='eager' can pin it")
         shape, dtype = recipes.form_of(call)
         state, number = self._next_draw(call, whole_shape(shape, self.parts))
-        source = recipes.PhiloxSource(state, number, shape, dtype, call.device, self.parts)
-        stream: Tensor = recipes.stream_of(call.name, call.arguments, source)
+        return recipes.PhiloxSource(state, number, shape, dtype, call.device, self.parts)
+
+    def deferred(self, call: KernelCall) -> recipes.PhiloxSource:
+        """The same, for a draw whose stream is never held whole."""
+        return self.source(call)
+
+    def stream(self, call: KernelCall) -> Tensor:
+        stream: Tensor = recipes.stream_of(call.name, call.arguments, self.source(call))
         return stream
 
     def draw(self, call: KernelCall) -> Any:
@@ -189,7 +203,7 @@ class PinnedSite:
             return state, number
 
         with unfused_attention(self.op), PhiloxDraws(next_draw) as draws:
-            is_attention = self.op == "scaled_dot_product_attention"
+            is_attention = self.op in ATTENTIONS
             result = (
                 draws.attend(self.function, args, kwargs) if is_attention else self.function(*args, **kwargs)
             )

@@ -28,11 +28,11 @@ from rngparity.compat.patches import replaced
 from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import recipes
 from rngparity.pinning.common.eager_stream import Layout, empty_in
+from rngparity.pinning.common.long_attention import may_be_long
 from rngparity.pinning.common.sites import (
     NAMED,
     Layouts,
     PinnedSite,
-    dropout_scale,
     pinned_call,
     register,
     unfused_attention,
@@ -179,7 +179,7 @@ class Pinner:
                 return self._dropout(args[0], Given(args, kwargs)(1, "p", default=0.5))
             kernels, proxies = kernels_of(self._site, args, kwargs)
             is_attention = symbol.sym is thunder.torch.scaled_dot_product_attention
-            if is_attention and not kernels[0].kernel.is_fused:
+            if is_attention and not kernels[0].kernel.is_fused and not self._is_long(kernels[0]):
                 dropout = partial(self._dropout, own_layout=True)
                 return _attention(*args, **kwargs, dropout=dropout)
             name = canonical(symbol.sym.name)
@@ -195,6 +195,10 @@ class Pinner:
             *results, self.state = op(register(site.op, site), self.state, self._choice, args, kwargs)
             new = iter(results)
             return tree_map_only(TensorProxy, lambda _: next(new), symbol.output)
+
+    def _is_long(self, dropout: KernelCall) -> bool:
+        """Such attention runs whole, so that it can go block by block."""
+        return self._site.streams == "philox" and may_be_long(*dropout.args[0].shape[-2:])
 
     def _from_philox(self, kernel: str, arguments: Any, shape: Any, dtype: torch.dtype) -> Any:
         source = ThunderSource(self.state, self._site.draws[0], shape, dtype, self._site.device)
@@ -214,7 +218,7 @@ class Pinner:
         else:
             site = replace(self._site, function=_keep_mask, writes=False)
             mask = self._on_template(replace(site, layouts=[None]) if own_layout else site, x, (p,), {})
-        return x * mask * dropout_scale(p, dtype, self._site.device)
+        return x * mask * recipes.dropout_scale(p, dtype, self._site.device)
 
 
 def _on_copy(function: Callable[..., Any]) -> Callable[..., Any]:
