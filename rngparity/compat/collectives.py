@@ -18,11 +18,11 @@ from rngparity.compat.patches import replaced, shared
 from rngparity.core.errors import ProgramError
 
 
-class _Local(threading.local):
+class _Solitude(threading.local):
     is_alone = False
 
 
-_local = _Local()
+_local = _Solitude()
 Fill = Callable[[Any, Any, Sequence[Any]], None]
 """Takes the process group, the first argument and the others, and writes the results."""
 

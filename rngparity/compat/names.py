@@ -21,7 +21,8 @@ NAMES = {
         _prims_common.make_contiguous_strides_for autograd._engine_run_backward _foreach_copy_
         nn.Module._replicate_for_data_parallel library._scoped_library
         overrides._get_current_function_mode_stack random._manual_seed_impl
-        nn.Module._buffers nn.Module._non_persistent_buffers_set
+        overrides._get_current_function_mode overrides._pop_mode_temporarily
+        _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor
         autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
@@ -32,7 +33,7 @@ NAMES = {
         _autograd._top_saved_tensors_default_hooks _WeakTensorRef _functorch.get_unwrapped
         DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
         _distributed_c10d.Reducer._rebuild_buckets
-        _autograd._push_saved_tensors_default_hooks _DisableAutocast""",
+        _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
         config.use_numpy_random_stream convert_frame._compile convert_frame.compile_lock eval_frame._stance
@@ -41,23 +42,25 @@ NAMES = {
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils.run_node variables.builder.wrap_to_fake_tensor_and_record
-        output_graph.OutputGraph.compile_subgraph
+        output_graph.OutputGraph.compile_subgraph __file__
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
     "torch._guards": "TracingContext.get active_fake_mode",
     "torch._higher_order_ops": "scan.generic_scan",
     "torch._inductor": """config.compile_threads config.cpp.cxx config.cpu_backend config.fallback_random
+        config.cuda_backend
         codegen.cpp.CppOverrides.inline_asm_elementwise codegen.cpp.CppVecOverrides.inline_asm_elementwise
         codegen.cpp.CppVecKernel._get_vec_type ir.FlexibleLayout.contiguous_strides ir.Pointwise.create
         list_mode_options lowering.register_lowering utils.sympy_dot virtualized.V virtualized.ops""",
     "torch._library": "custom_ops.OPDEFS",
     "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket OperatorBase",
     "torch.distributed.fsdp": "FSDPModule._get_fsdp_state _fully_shard._fsdp_state.FSDPState._lazy_init",
-    "torch.distributed.tensor": "DTensor._local_tensor _dispatch.is_rng_supported_mesh _random._rng_tracker",
+    "torch.distributed.tensor": """DTensor._local_tensor _dispatch _dispatch.is_rng_supported_mesh
+        _random _random._rng_tracker""",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
     "torch.fx.experimental": """proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true
-        symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape""",
+        symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape _config.patch""",
     "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals _disable_current_modes
         _get_current_dispatch_mode _pop_mode _pop_mode_temporarily _push_mode""",
     "torch.utils._triton": "has_triton",
@@ -99,7 +102,7 @@ OBJECT_ATTRIBUTES = {
     "torch.distributed.fsdp._fully_shard._fsdp_state": """_fsdp_param_group _fsdp_param_groups _is_root
         _state_ctx _training_state all_states iter_forward_root""",
     "torch.nn.parallel.distributed": "_has_rebuilt_buckets _static_graph_delay_allreduce_enqueued",
-    "torch.nn.modules.module": "_forward_hooks _forward_pre_hooks",
+    "torch.nn.modules.module": "_buffers _forward_hooks _forward_pre_hooks _non_persistent_buffers_set",
     "thunder": "_lc_cd core.module._forward_fn core.symbol._call_ctx core.trace._siginfo",
     "nvfuser_direct": "fec",
 }

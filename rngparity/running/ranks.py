@@ -76,11 +76,11 @@ class _Message(NamedTuple):
     is_relayed: bool
 
 
-class _Local(threading.local):
+class _Nesting(threading.local):
     depth = 0
 
 
-_local = _Local()
+_local = _Nesting()
 
 
 def is_collective() -> bool:

@@ -16,6 +16,7 @@ NEED_A_GPU = [name for name in DECLARED if "nvfuser" in name]
 ASSIGNMENTS = {
     "generators/cuda.py": ["torch.cuda._lazy_seed_tracker"],  # generator state, under torch's own lock
     "fuzzing/jobs.py": ["torch._inductor.config.compile_threads"],  # a setting of our own worker process
+    "cli/record.py": ["sys.argv"],  # the process becomes the script's, for good
 }
 
 

@@ -159,6 +159,7 @@ def test_second_derivatives_and_transforms():
     torch.testing.assert_close(seeded(transformed, *operands(heads=1, dtype=torch.float64)), first)
 
 
+@pytest.mark.slow
 def test_a_check_knows_its_mask():
     properties = ["eager", "backward", "fresh"]
     report = rngparity.check(

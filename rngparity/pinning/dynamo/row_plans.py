@@ -20,7 +20,7 @@ from rngparity.pinning.common.rows.counts import count_of
 from rngparity.pinning.common.rows.following import GRAPH_BREAK, RowFlow, carried_over, current_flow
 from rngparity.pinning.common.rows.history import History
 from rngparity.pinning.common.rows.shadows import ROWS, Axis, Lost, map_leaves
-from rngparity.pinning.common.rows.steps import Operand, Step, Tag, scaled
+from rngparity.pinning.common.rows.steps import Operand, RowStep, Tag, scaled
 from rngparity.pinning.common.shards import meshes_in
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import bodies_of, count_draws, example, function_of, is_call, line_of
@@ -73,7 +73,7 @@ def _add_telling_guard(guards: Any, _: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RowPlan:
     """For one graph and the sizes of its inputs: each draw's sweeps, and what becomes of the rows.
 
     Attributes:
@@ -105,7 +105,7 @@ class Planner:
         self._draws = _draws_by_node(module)  # only while Dynamo compiles can the examples be run
         self._plan = lru_cache(maxsize=256)(self._made)
 
-    def plan(self, flow: RowFlow, args: Sequence[Any]) -> Plan:
+    def plan(self, flow: RowFlow, args: Sequence[Any]) -> RowPlan:
         def described(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return (value.real, getattr(value, "shadow", value)) if isinstance(value, int) else None
@@ -116,7 +116,7 @@ class Planner:
         with torch._C.DisableTorchFunction():
             return self._plan(tuple(map(described, args)), flow.part.rows, replace(flow.history))
 
-    def _made(self, inputs: tuple[Any, ...], rows: int, history: History) -> Plan:
+    def _made(self, inputs: tuple[Any, ...], rows: int, history: History) -> RowPlan:
         walk = _Walk(self._draws, rows, replace(history))
         placeholders = self._module.graph.find_nodes(op="placeholder")
         walk.bind(placeholders, inputs)
@@ -125,7 +125,7 @@ class Planner:
             walk.escapes(GRAPH_BREAK)
         after = [walk.values[node] for node in placeholders]
         written = [new if new != old else None for old, new in zip(inputs, after, strict=True)]
-        return Plan(tuple(walk.sweeps), _tags(outputs), _tags(written), walk.history, tuple(walk.meshes))
+        return RowPlan(tuple(walk.sweeps), _tags(outputs), _tags(written), walk.history, tuple(walk.meshes))
 
 
 def _tags(values: Sequence[Any]) -> tuple[Tag | None, ...]:
@@ -141,7 +141,7 @@ def _draws_by_node(module: fx.GraphModule) -> dict[fx.Node, int]:
 
 
 class _Walk:
-    """The graph's values as `Step` takes them. Each symbol has a real value, and one in the shadow."""
+    """The graph's values as `RowStep` takes them. Each symbol has a real value, and one in the shadow."""
 
     def __init__(self, draws: dict[fx.Node, int], rows: int, history: History) -> None:
         self.sweeps: list[int] = []
@@ -226,7 +226,7 @@ class _Walk:
             return self._higher_order(node, args)
         if any(word in name for word in _BETWEEN_RANKS) and isinstance(args[0], Operand):
             return self._tagged(example(node), lambda shape: carried_over(args[0].tag, args[0].shape, shape))
-        step = Step(function_of(node), args, kwargs, self._rows, self.history)
+        step = RowStep(function_of(node), args, kwargs, self._rows, self.history)
         for _ in range(self._draws[node]):
             step.drawn = name, line_of(node)
             try:

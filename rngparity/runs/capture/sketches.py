@@ -66,7 +66,7 @@ def _random_signs() -> list[int]:
     return signs
 
 
-class _Layout(NamedTuple):
+class _ScratchViews(NamedTuple):
     """Views of the scratch memory, for tensors of given shapes."""
 
     places: list[Tensor]
@@ -131,7 +131,7 @@ class Sketcher:
         rows = flat.numel() // width
         return flat if rows == 1 else torch.mv(flat.as_strided((width, rows), (1, width)), self._signs[:rows])
 
-    def _layout_for(self, width: int, *shapes: torch.Size) -> _Layout:
+    def _layout_for(self, width: int, *shapes: torch.Size) -> _ScratchViews:
         """Many elements are folded twice, since one long sum would round too coarsely."""
         lengths = [shape.numel() for shape in shapes]
         total = sum(lengths)
@@ -141,7 +141,7 @@ class Sketcher:
             filled, padded = self._scratch[:total], self._scratch[: rows * lanes]
             places = [part.view(shape) for part, shape in zip(filled.split(lengths), shapes, strict=True)]
             matrix = padded.view(rows, lanes).T
-            return _Layout(
+            return _ScratchViews(
                 places, padded[total:], filled, filled.view(torch.int32), matrix, self._signs[:rows]
             )
 

@@ -20,7 +20,7 @@ from rngparity.pinning.common.rows.batch_part import BatchPart
 from rngparity.pinning.common.rows.counts import RowCount, count_of
 from rngparity.pinning.common.rows.history import History
 from rngparity.pinning.common.rows.shadows import ROWS, Axis, Lost, map_leaves
-from rngparity.pinning.common.rows.steps import Operand, Step, Tag, scaled
+from rngparity.pinning.common.rows.steps import Operand, RowStep, Tag, scaled
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.kernels import tensors_in
 
@@ -70,7 +70,7 @@ class RowFlow:
     def __init__(self, part: BatchPart, *, for_compiler: bool) -> None:
         self.part, self.for_compiler = part, for_compiler
         self.history = History()
-        self.step: Step | None = None
+        self.step: RowStep | None = None
         self.for_graph: list[int] = []
         self.backward_pass = torch._C._current_graph_task_id()
         # The weak references keep an address from being used again.
@@ -131,7 +131,7 @@ class RowFlow:
                 return self._size(name, function, args, kwargs)
             self.note_sizes_left_over()
             operands, keywords = map_leaves(self._operand, (args, kwargs))
-            step = Step(function, operands, keywords, self.part.rows, self.history)
+            step = RowStep(function, operands, keywords, self.part.rows, self.history)
         with replaced(self, "step", step):
             result = function(*args, **kwargs)
         with torch._C.DisableTorchFunction():

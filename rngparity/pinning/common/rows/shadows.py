@@ -245,7 +245,7 @@ def _result_mark(name: str, operands: list[Form], shape: tuple[int, ...]) -> Mar
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ShadowedCall:
     function: Callable[..., Any]
     signature: str
     arguments: Any = field(compare=False)
@@ -253,11 +253,11 @@ class _Call:
 
 def shadow_of(function: Callable[..., Any], args: Any, kwargs: Any) -> Shadow:
     """`args` and `kwargs` have a `Form` for each tensor, and the shadow's value for each size."""
-    return _shadow_of(_Call(function, repr((args, kwargs)), (args, kwargs)))
+    return _shadow_of(_ShadowedCall(function, repr((args, kwargs)), (args, kwargs)))
 
 
 @lru_cache(maxsize=4096)
-def _shadow_of(call: _Call) -> Shadow:
+def _shadow_of(call: _ShadowedCall) -> Shadow:
     rules = _Rules()
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         args, kwargs = map_leaves(lambda x: rules.made(x) if isinstance(x, Form) else x, call.arguments)

@@ -54,7 +54,7 @@ def scaled(shape: Sequence[int], mark: Mark, rows: int, new_rows: int) -> Shape:
     return tuple(size // rows * new_rows if at == dim else size for at, size in enumerate(shape))
 
 
-class Step:
+class RowStep:
     """One call, with an `Operand` for each tensor, in a part of so many `rows`. It adds to `history`.
 
     Attributes:
