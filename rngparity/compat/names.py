@@ -60,7 +60,8 @@ NAMES = {
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
     "torch.fx.experimental": """proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true
-        symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape _config.patch""",
+        symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape
+        _config.patch""",
     "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals _disable_current_modes
         _get_current_dispatch_mode _pop_mode _pop_mode_temporarily _push_mode""",
     "torch.utils._triton": "has_triton",

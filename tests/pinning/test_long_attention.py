@@ -86,7 +86,7 @@ def test_it_has_the_numbers_of_the_whole_matrix(shapes, options):
     )
 
 
-@pytest.mark.parametrize("executor", needing("aot_eager", "inductor", "thunder", slow=("thunderfx",)))
+@pytest.mark.parametrize("executor", needing("aot_eager", "thunder", slow=("inductor", "thunderfx")))
 def test_compilers_give_them_too_and_keep_no_weights(executor):
     pinned = rngparity.pin(lambda q, k, v: attend(q, k, v, is_causal=True), executor, "philox")
     expected = outcome(lambda *qkv: by_definition(*qkv, is_causal=True), operands(), grad=True)
