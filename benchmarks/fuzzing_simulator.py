@@ -19,14 +19,13 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-from rngparity.strategies.api import basic_programs
-
 from rngparity.fuzzing.clock import cpu_seconds
 from rngparity.fuzzing.generating import ProgramSource
 from rngparity.programs import Program, Step
 from rngparity.programs.fusion import lower
 from rngparity.simulator import is_installed, nvrtc, runtime
 from rngparity.simulator.ptx.kernel import Kernel
+from rngparity.strategies import basic_programs
 
 LARGE = Program([(64, 96)], [Step("uniform", (0,)), Step("mul", (0, 1)), Step("outer_sum", (2,))], [3])
 MOST_OF_THE_RIVALS = 0.5

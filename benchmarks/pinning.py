@@ -29,17 +29,18 @@ import rngparity
 
 RATE = 0.1
 MEMORY_TARGET = 3
+TOKENS = 512, 5120
 
 
 def dropout(x: torch.Tensor) -> torch.Tensor:
     return F.dropout(x, RATE)
 
 
-def compare(name: str, pinned: Job, baseline: Job, pairs: int, target: float) -> Result:
+def compare(name: str, pinned: Job, baseline: Job, pairs: int, target: float, calls: int = 1) -> Result:
     for _ in range(3):
         pinned(), baseline()
     graphs = counters["stats"]["unique_graphs"]
-    timed = time_in_turns(pinned, baseline, pairs, calls=1)
+    timed = time_in_turns(pinned, baseline, pairs, calls)
     return summarise(name, "cpu", timed, target, counters["stats"]["unique_graphs"] - graphs)
 
 
@@ -60,11 +61,24 @@ def training_step(compile_model: Callable[[torch.nn.Module], Any]) -> Job:
 
 
 def dropout_ratios(x: torch.Tensor, pairs: int) -> Iterator[Result]:
-    for executor, baseline, target in ("inductor", torch.compile(dropout), 0.6), ("eager", dropout, 4):
+    for executor, baseline, target in ("inductor", torch.compile(dropout), 0.3), ("eager", dropout, 0.7):
         pinned = rngparity.pin(dropout, executor, "philox")
         yield compare(
             f"dropout: philox / {executor}", partial(pinned, x), partial(baseline, x), pairs, target
         )
+
+
+def call_ratios(pairs: int) -> Iterator[Result]:
+    """A module so small that all is overhead."""
+    model, x = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Dropout(RATE)), torch.randn(8, 16)
+    compiled = torch.compile(model)
+    for executor, streams, baseline, target in (
+        ("inductor", "philox", compiled, 1.3),
+        ("inductor", "eager", compiled, 1.3),
+        ("eager", "philox", model, 4),
+    ):
+        pinned = partial(rngparity.pin(model, executor, streams), x)
+        yield compare(f"tiny call: {streams} / {executor}", pinned, partial(baseline, x), pairs, target, 20)
 
 
 def step_ratios(pairs: int) -> Iterator[Result]:
@@ -88,28 +102,51 @@ def peak_bytes(job: Job) -> int:
     return pythons + int(changes.cumsum(0).max())
 
 
+def print_dropout_memory(x: torch.Tensor) -> None:
+    pinned, own = (
+        peak_bytes(partial(f, x)) / x.nbytes for f in (rngparity.pin(dropout, "eager", "philox"), dropout)
+    )
+    verdict = "met" if pinned <= MEMORY_TARGET else "missed"
+    print(f"peak memory of the eager dropout, in outputs: philox {pinned:.2f}, unpinned {own:.2f}")
+    print(f"target {MEMORY_TARGET}: {verdict}")
+
+
+def print_attention_memory() -> None:
+    """Forward and backward through causal attention with 2 heads of width 64."""
+    attend = partial(F.scaled_dot_product_attention, dropout_p=RATE, is_causal=True)
+
+    def step(fn: Callable[..., torch.Tensor], operands: torch.Tensor) -> None:
+        torch.autograd.grad(fn(*operands).sum(), operands)
+
+    for name, fn in ("philox", rngparity.pin(attend, "eager", "philox")), ("unpinned", attend):
+        short, long = (
+            peak_bytes(partial(step, fn, torch.randn(3, 1, 2, tokens, 64, requires_grad=True))) / 2**20
+            for tokens in TOKENS
+        )
+        sizes = f"{short:.1f} MiB at {TOKENS[0]} tokens and {long:.1f} MiB at {TOKENS[1]}"
+        print(f"peak memory of attention, {name}: {sizes}, a ratio of {long / short:.1f}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=100, help="timed pairs for each ratio (default: 100)")
     parser.add_argument("--threads", type=int, default=1, help="torch's CPU threads (default: 1)")
     parser.add_argument("--floats", type=int, default=2**21, help="in the dropout (default: 2,097,152)")
-    parser.add_argument("--only", choices=["dropout", "step"], help="measure this part alone")
+    parts = "dropout", "call", "step", "attention"
+    parser.add_argument("--only", choices=parts, help="measure this part alone")
     options = parser.parse_args(argv)
     if options.pairs < MIN_PAIRS or min(options.threads, options.floats) < 1:
         parser.error(f"--pairs must be at least {MIN_PAIRS}, and --threads and --floats at least 1")
     torch.set_num_threads(options.threads)
 
-    x = torch.randn(options.floats)
-    results = [] if options.only == "step" else list(dropout_ratios(x, options.pairs))
-    results += [] if options.only == "dropout" else step_ratios(options.pairs)
-    print_table(results, describe_machine(None))
-    if options.only != "step":
-        pinned, own = (
-            peak_bytes(partial(f, x)) / x.nbytes for f in (rngparity.pin(dropout, "eager", "philox"), dropout)
-        )
-        verdict = "met" if pinned <= MEMORY_TARGET else "missed"
-        print(f"peak memory of the eager dropout, in outputs: philox {pinned:.2f}, unpinned {own:.2f}")
-        print(f"target {MEMORY_TARGET}: {verdict}")
+    x, wanted = torch.randn(options.floats), [options.only] if options.only else parts
+    timings = {"dropout": partial(dropout_ratios, x), "call": call_ratios, "step": step_ratios}
+    if results := [each for part in timings if part in wanted for each in timings[part](options.pairs)]:
+        print_table(results, describe_machine(None))
+    if "dropout" in wanted:
+        print_dropout_memory(x)
+    if "attention" in wanted:
+        print_attention_memory()
 
 
 if __name__ == "__main__":
