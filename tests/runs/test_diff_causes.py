@@ -394,10 +394,9 @@ def test_a_term_that_is_ramped_up_is_no_rounding(tmp_path, dtype):
 
 @pytest.mark.parametrize(("decay", "expected"), [(1e-3, ("weights", 0)), (0, ("rounding", None))])
 def test_adam_against_adamw(tmp_path, decay, expected):
-    a, b = (
-        Run(optimizer=partial(kind, weight_decay=decay)) for kind in (torch.optim.Adam, torch.optim.AdamW)
-    )
-    assert verdict(a.record(tmp_path / "a"), b.record(tmp_path / "b", at={0: nudge})) == expected
+    a = Run(optimizer=partial(torch.optim.Adam, weight_decay=decay)).record(tmp_path / "a")
+    b = Run(optimizer=partial(torch.optim.AdamW, weight_decay=decay)).record(tmp_path / "b", at={0: nudge})
+    assert verdict(a, b) == expected
 
 
 def test_running_statistics_that_are_lost_are_weights(tmp_path):

@@ -229,6 +229,9 @@ def test_unusual_code_runs_as_it_does_unrecorded(tmp_path):
         def __iter__(self):
             return iter(range(3))
 
+        def __len__(self):
+            return 3
+
     run = Run(rate=0, optimizer=OwnClosure)
     run.model.parameters = {"width": 16}
     x = torch.ones(2, 12)
