@@ -7,6 +7,7 @@ import pytest
 import torch
 from pinning_tools import assert_alike, first_key, needing, outcome, seeded
 from scipy import stats
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.distributions import Beta, Dirichlet, Gamma
 
 from rngparity import pin
@@ -64,7 +65,9 @@ def test_an_element_depends_on_its_index_and_shape_alone():
 def test_mixup_and_its_gradients_are_the_same_under_every_executor(executor):
     def mixup(x):
         share = Beta(x[:, :1], 0.4, validate_args=False).sample()
-        return share * x + (1 - share) * Gamma(x, 1.0, validate_args=False).rsample()
+        # thunderfx cannot differentiate a gamma, pinned or not: the next test shows it.
+        shape = x.detach() if executor == "thunderfx" else x
+        return share * x + (1 - share) * Gamma(shape, 1.0, validate_args=False).rsample()
 
     actual, expected = (
         outcome(pin(mixup, name, "philox"), (torch.linspace(0.3, 3, 12).view(4, 3),), grad=True)
@@ -72,3 +75,15 @@ def test_mixup_and_its_gradients_are_the_same_under_every_executor(executor):
     )
     assert_alike(actual, expected)
     assert expected.gradients[0].all()
+
+
+@pytest.mark.parametrize("executor", needing("thunderfx"))
+def test_a_gammas_gradient_under_thunderfx_is_an_error_as_it_is_unpinned(executor):
+    from thunder.dynamo import thunderfx
+
+    def gamma(x):
+        return Gamma(x, 1.0, validate_args=False).rsample() * x
+
+    for compiled in thunderfx(gamma), pin(gamma, executor, "philox"):
+        with pytest.raises(UnsupportedOperatorException, match="_standard_gamma"):
+            compiled(torch.ones(4, 3, requires_grad=True))

@@ -13,7 +13,6 @@ from torch.nn import functional as F
 import rngparity
 from rngparity import PinError, pin
 from rngparity.pinning.common import philox_stream
-from rngparity.pinning.common.philox_stream import philox, philox_at
 
 pytestmark = pytest.mark.usefixtures("on_simulated_device")
 
@@ -47,6 +46,7 @@ def test_philox_under_triton_gives_the_cpus_golden_values():
     [(torch.float32, False), (torch.bfloat16, False), (torch.float64, False), (torch.float32, True)],
 )
 def test_an_uncompiled_draw_is_one_kernel_with_the_cpus_numbers(dtype, normal):
+    philox, philox_at = philox_stream.philox, philox_stream.philox_at
     state, positions = torch.tensor([1, 2**33]), torch.arange(601) * (2**33 + 1)
     on_gpu = state.cuda(), positions.cuda()
     with patch.object(philox_stream, "_numbers", side_effect=AssertionError("it took the path of many ops")):

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rngparity import simulator
 
@@ -12,6 +11,9 @@ every_kernel = pytest.mark.parametrize("kind", ["flash", "efficient", "cudnn"])
 
 
 def attend(kind, *operands, **options):
+    # Tests travel to the device's process with their globals, and this enum cannot be pickled.
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     with sdpa_kernel(getattr(SDPBackend, f"{kind.upper()}_ATTENTION")):
         return F.scaled_dot_product_attention(*operands, **options)
 
