@@ -46,7 +46,8 @@ def test_examples(page, tmp_path):
     assert run.returncode == 0, run.stderr
     if torch.__version__.startswith("2.10.") and not torch.cuda.is_available():
         shown = [line for _, output in examples for line in outline(output)]
-        assert [line for line in shown if line not in outline(run.stdout)] == [], run.stdout
+        printed = outline(run.stdout.replace(f"{tmp_path}/", ""))
+        assert [line for line in shown if line not in printed] == [], run.stdout
 
 
 def keys_in(document):
