@@ -50,7 +50,8 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 def _only_describes_memory(op: Any) -> bool:
     is_view = getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ())
-    return is_view or name_of(op) == "_unsafe_view" or getattr(op, "namespace", "") == "profiler"
+    is_undeclared_view = name_of(op) in ("_unsafe_view", "_wrap_tensor_autograd")
+    return is_view or is_undeclared_view or getattr(op, "namespace", "") == "profiler"
 
 
 def _makes_its_own_values(op: Any) -> bool:

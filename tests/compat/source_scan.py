@@ -154,7 +154,10 @@ def is_set_by_its_module(name):
     if not can_be_looked_up(module):
         return False
     text = inspect.getsource(resolve_name(module))
-    return re.search(rf'\b{attribute}(: .*)? = |__setattr__\("{attribute}"', text) is not None
+    return (
+        re.search(rf'\b{attribute}(: .*)? = |__setattr__\("{attribute}"|@{attribute}\.setter', text)
+        is not None
+    )
 
 
 def gone(names):

@@ -239,5 +239,6 @@ def test_unusual_code_runs_as_it_does_unrecorded(tmp_path):
         assert run.optimizer.step(lambda scale: run.model(x) * scale).equal(run.model(x) * 2)
         assert list(torch.utils.data.DataLoader(range(3), None, sampler=OwnSampler())) == [0, 1, 2]
         linear = nn.Linear(12, 2)
-        assert torch.jit.trace(linear, x)(x).equal(linear(x))
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+            assert torch.jit.trace(linear, x)(x).equal(linear(x))
     assert len(read_record(tmp_path).ranks[0].rows) == 1
