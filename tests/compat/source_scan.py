@@ -155,7 +155,7 @@ def is_set_by_its_module(name):
         return False
     text = inspect.getsource(resolve_name(module))
     return (
-        re.search(rf'\b{attribute}(: .*)? = |__setattr__\("{attribute}"|@{attribute}\.setter', text)
+        re.search(rf'\b{attribute}(: .*)? = |__setattr__\("{attribute}"|def {attribute}\(self\)', text)
         is not None
     )
 

@@ -136,10 +136,9 @@ def _blocks(
     for start in range(0, queries, step):
         stop = min(start + step, queries)
         seen = min(stop, keys) if is_causal else keys
+        own_mask = None if mask is None else mask.expand(*batch, queries, keys)[..., start:stop, :]
         if is_causal:
             own_mask = torch.ones(stop - start, seen, dtype=torch.bool, device=device).tril_(start)
-        else:
-            own_mask = None if mask is None else mask.expand(*batch, queries, keys)[..., start:stop, :]
         weights = attention_weights(
             query[..., start:stop, :], key[..., :seen, :], own_mask, _scale_of(query, scale)
         )
