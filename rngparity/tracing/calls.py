@@ -1,6 +1,5 @@
 """What a program is doing in Python: which torch call, on which line, and with which other generators."""
 
-import inspect
 import random
 import sys
 import sysconfig
@@ -87,9 +86,8 @@ class Place:
     portable: bool
 
 
-def _frames() -> Iterator[FrameType]:
-    """The frames from here out to the call of the program under test."""
-    frame = inspect.currentframe()
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames from this one out to the call of the program under test."""
     while frame is not None and frame.f_code is not under_test.__code__:
         yield frame
         frame = frame.f_back
@@ -105,7 +103,8 @@ def _is_bookkeeping(frame: FrameType) -> bool:
 
 
 def current_place() -> Place:
-    everything = list(_frames())
+    # A frame that held itself would keep its callers' tensors until the garbage collector runs.
+    everything = list(_frames(sys._getframe(1)))
     frames = [f for f in everything if not is_harness(f.f_code.co_filename)]
     outside_torch = [f for f in frames if not f.f_code.co_filename.startswith(_TORCH)]
     own = [f for f in outside_torch if not is_standard_library(f.f_code.co_filename)]

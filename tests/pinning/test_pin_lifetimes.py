@@ -1,6 +1,8 @@
 """What a pinned graph or trace names lives as long as it may run, and no longer."""
 
 import gc
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from pinning_tools import assert_alike, needing, outcome, standard
 from torch.utils.checkpoint import checkpoint
 
-from rngparity import pin
+from rngparity import keyed, pin
 from rngparity.pinning.common.sites import NAMED
 
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
@@ -51,3 +53,19 @@ def test_sites_and_layouts_go_with_the_pinned_function(executor):
     del pinned
     forget()
     assert not set(NAMED) - before
+
+
+@pytest.mark.parametrize(("streams", "rows"), [("eager", None), ("philox", None), ("philox", (0, 4, 8))])
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+def test_a_calls_tensors_are_freed_without_the_garbage_collector(executor, streams, rows):
+    fast, x = pin(block, executor, streams), torch.ones(4, 8)
+    with keyed(0, rows=rows) if rows else nullcontext():
+        fast(x)
+        gc.disable()
+        try:
+            x = x.clone()
+            tensors = weakref.ref(x), weakref.ref(fast(x))
+            del x
+            assert [each() for each in tensors] == [None, None]
+        finally:
+            gc.enable()
