@@ -1,6 +1,6 @@
 """What a full check costs, against one compile and training step under the same executor.
 
-    python benchmarks/check_cost.py [--executors aot_eager inductor] [--layers 2 20] [--json FILE]
+    python benchmarks/check_cost.py [--executors aot_eager inductor] [--layers 2 20] [--width 16]
 
 The model is a small GPT-2 in train mode. Every figure comes from a fresh process with an empty compile cache,
 after a tiny program has paid for the compiler's one-time start-up. Time is CPU time, the compiler's child
@@ -34,7 +34,7 @@ def _used() -> tuple[float, float]:
     return sum(os.times()[:4]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def _measure(job: str, executor: str, layers: int, cache: str) -> Cost:
+def _measure(job: str, executor: str, layers: int, width: int, cache: str) -> Cost:
     # With no pool of compile workers, the time of each child is counted when it ends.
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     import torch
@@ -45,7 +45,7 @@ def _measure(job: str, executor: str, layers: int, cache: str) -> Cost:
     class Hidden(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            sizes = {"n_layer": layers, "n_head": 2, "n_embd": 16, "vocab_size": 32}
+            sizes = {"n_layer": layers, "n_head": 2, "n_embd": width, "vocab_size": 32}
             self.inner = GPT2Model(GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **sizes))
 
         def forward(self, ids: torch.Tensor) -> torch.Tensor:
@@ -68,24 +68,25 @@ def _measure(job: str, executor: str, layers: int, cache: str) -> Cost:
     return Cost(seconds, megabytes, compiles)
 
 
-def measure(job: str, executor: str, layers: int) -> Cost:
+def measure(job: str, executor: str, layers: int, width: int) -> Cost:
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, spawn) as pool:
-        return pool.submit(_measure, job, executor, layers, cache).result()
+        return pool.submit(_measure, job, executor, layers, width, cache).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--executors", nargs="+", default=["aot_eager", "inductor"])
     parser.add_argument("--layers", nargs="+", type=int, default=[2, 20], help="the first is the base")
+    parser.add_argument("--width", type=int, default=16, help="512, with 6 layers, gives 19M parameters")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
 
     table = Table("executor", "layers", "compiles", "time", "memory", "against", "target")
     results = []
     for executor in options.executors:
-        step = measure("step", executor, options.layers[0])
-        checks = {layers: measure("check", executor, layers) for layers in options.layers}
+        step = measure("step", executor, options.layers[0], options.width)
+        checks = {layers: measure("check", executor, layers, options.width) for layers in options.layers}
         base = checks[options.layers[0]]
         for layers, cost in checks.items():
             other, limit = (step, MAX_RATIO) if cost is base else (base, layers / options.layers[0])
