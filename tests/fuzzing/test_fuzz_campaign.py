@@ -28,6 +28,7 @@ def applying(op):
     return Program([(8, 16)], [Step("uniform", (0,)), Step(op, (1,))], [2])
 
 
+@pytest.mark.slow
 def test_three_faults_of_one_executor_are_parted_shrunk_and_written(tmp_path):
     strategy = programs(
         ops=["uniform", "normal", "mul", "add", "tanh", "sigmoid", "inner_sum"],
