@@ -4,7 +4,7 @@ python benchmarks/sharded_draws.py cpu
 rngparity simulate benchmarks/sharded_draws.py cuda
 """
 
-import sys
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +45,10 @@ def masks(device: str, rank: int) -> dict[tuple[str, Placement], torch.Tensor]:
 
 
 if __name__ == "__main__":
-    first, second = (masks(sys.argv[1], rank) for rank in range(2))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    device = parser.parse_args().device
+    first, second = (masks(device, rank) for rank in range(2))
     for (name, placement), mask in first.items():
         share = (mask == second[name, placement]).float().mean()
         print(f"{name:<20} {placement!r:<14} {share:.0%} of the two ranks' masks agree")
