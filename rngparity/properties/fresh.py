@@ -57,6 +57,9 @@ def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -
         involved = tuple(d for d in recording.draws if d.index in recording.sources[name] or not d.is_torchs)
         if _repeats(eager, name, back) == _repeats(own, name, back):
             continue
+        if not any(name in run.values for run in own):
+            result.doubts(f"{name} is missing, so its numbers cannot be judged")
+            continue
         if all(_repeats(eager, name, back)) and recording.reseeded:
             comparison = comparator.compare(own[0].values, own[-1].values, seed, [name])
             if comparison.verdict is Verdict.DIFFERENT:

@@ -108,9 +108,9 @@ class CapturedState:
         return (s for key, s in self.tensors.items() if key in sparse or memory_of(s.data) in changed)
 
     def stored(self) -> dict[str, Tensor]:
-        """The tensors that the last run has assigned to attributes, buffers and entries of dicts."""
+        """The tensors that the last run has left in variables, attributes, buffers and containers."""
         found = {}
-        for number, key, tensor in self._python.assigned():
+        for number, key, tensor in self._python.stored:
             if is_dense(tensor) and (number, key) not in self._stored_names:
                 namesakes = sum(other == key for _, other in self._stored_names)
                 self._stored_names[number, key] = f"stored {key}" + (

@@ -31,6 +31,7 @@ from torch import Tensor
 
 from rngparity.core.blame import is_harness
 from rngparity.generators import is_generator
+from rngparity.running.stored_tensors import StoredTensors
 from rngparity.tracing.calls import is_standard_library
 
 _ABSENT = object()
@@ -97,6 +98,13 @@ def _is_data(thing: Any) -> bool:
     return dataclasses.is_dataclass(kind) or _holds_state(thing)
 
 
+def _data_attributes(thing: Any) -> dict[str, Any]:
+    """A module or optimizer that a run has made is no result of it."""
+    kind = type(thing)
+    is_code_or_state = issubclass(kind, (type, ModuleType, torch.nn.Module, torch.optim.Optimizer))
+    return {} if kind in _ATOMS or is_code_or_state or not _is_data(thing) else _attributes(thing)
+
+
 class PythonState:
     """What was found, with how to put each piece back. `on_state` hears of each tensor and generator."""
 
@@ -105,7 +113,7 @@ class PythonState:
         self._seen: dict[int, Any] = {}  # holds each object too, or its id could be reused
         self._bound: set[tuple[int, str]] = set()
         self._undo: list[Callable[[], None]] = []
-        self._dicts: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each with what it held
+        self.stored = StoredTensors(_data_attributes)
 
     def save(self, root: Any) -> None:
         """Save all that can be reached from `root`, but for what has been saved before."""
@@ -124,12 +132,8 @@ class PythonState:
         for undo in self._undo:
             undo()
 
-    def assigned(self) -> Iterator[tuple[int, str, Tensor]]:
-        """The tensors that are new under a name, as attributes are, each after its dict's number."""
-        for number, (now, before) in enumerate(self._dicts):
-            for key, value in dict.items(now):
-                if issubclass(type(value), Tensor) and type(key) is str and before.get(key) is not value:
-                    yield number, key, value
+    def _watch(self, holder: object, name: str, read: Callable[[], Any]) -> None:
+        self.stored.watch(holder, lambda: {name: read()})
 
     def _enter(self, thing: Any) -> Iterator[Any]:
         """Saves one object, and gives those that it refers to."""
@@ -161,10 +165,11 @@ class PythonState:
             yield vars(function).get("__wrapped__")
             return
         yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-        for cell in function.__closure__ or ():
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
                 self._undo.append(partial(_refill_cell, cell, _contents(cell)))
+                self._watch(cell, name, partial(_contents, cell))
                 yield _contents(cell)
         # The code's names are those of its globals and of attributes, as in `settings.step += 1`.
         names, spaces = dict.fromkeys(_names_in(function.__code__)), [function.__globals__]
@@ -178,11 +183,13 @@ class PythonState:
                 elif (id(space), name) not in self._bound:
                     self._bound.add((id(space), name))
                     self._undo.append(partial(_rebind_global, space, name, value))
+                    self._watch(space, name, partial(space.get, name))
                     yield value
 
     def _enter_class(self, kind: type) -> Iterator[Any]:
         if _is_users_class(kind) and not issubclass(kind, Enum):
             self._undo.append(partial(_drop_new_names, kind, set(vars(kind))))
+            self.stored.watch(kind, partial(vars, kind))
             for name, value in list(vars(kind).items()):
                 if name == "__call__" or not name.startswith(("__", "_abc_")):
                     self._undo.append(partial(_rebind_in_class, kind, name, value))
@@ -194,8 +201,8 @@ class PythonState:
         if issubclass(kind, _CONTAINERS):
             keys = list(thing) if isinstance(thing, dict) else None
             self._undo.append(partial(_refill, thing, keys, _items(thing)))
-            if isinstance(thing, dict) and len(thing) <= _MOST_ITEMS_ENTERED:
-                self._dicts.append((thing, dict(dict.items(thing))))
+            if not issubclass(kind, set) and len(thing) <= _MOST_ITEMS_ENTERED:
+                self.stored.watch(thing, lambda: thing if keys is None else dict(dict.items(thing)))
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset)) and len(thing) <= _MOST_ITEMS_ENTERED:
             yield from _items(thing)
         if kind not in (*_CONTAINERS, OrderedDict, tuple) and _is_data(thing):
@@ -204,6 +211,7 @@ class PythonState:
                 for slot in vars(base).values() if "__slots__" in vars(base) else ():
                     if isinstance(slot, MemberDescriptorType):
                         self._undo.append(partial(_refill_slot, thing, slot, _in_slot(thing, slot)))
+                        self._watch(thing, slot.__name__, partial(_in_slot, thing, slot))
                         yield _in_slot(thing, slot)
 
 

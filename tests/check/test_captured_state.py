@@ -263,6 +263,21 @@ def test_hooks_and_what_they_reach_are_restored():
     assert not model.bias._backward_hooks and not hasattr(Model, "calls")
 
 
+def assert_a_wrong_constant_shows(fn, args):
+    def wrong_constant(module, _):
+        for node in module.graph.nodes:
+            node.args = tuple(7.0 if arg == 0.1 else arg for arg in node.args)
+        module.recompile()
+        return module
+
+    wrong = rngparity.Executor(
+        "wrong", lambda fn: torch.compile(fn, backend=wrong_constant), matches_eager=True
+    )
+    options = {"executors": ["dynamo", wrong], "properties": ["values"], "try_mends": False}
+    report = rngparity.check(fn, args, **options)
+    assert (report.status("dynamo", "values"), report.status("wrong", "values")) == ("pass", "fail")
+
+
 @pytest.mark.parametrize("place", ["buffer", "argument"])
 def test_a_tensor_that_is_stored_by_assignment_is_an_output(place):
     class Averaging(torch.nn.Module):
@@ -277,18 +292,72 @@ def test_a_tensor_that_is_stored_by_assignment_is_an_output(place):
                 batch["scaled"] = 0.1 * batch["x"]
             return torch.nn.functional.dropout(batch["x"])
 
-    def wrong_constant(module, _):
-        for node in module.graph.nodes:
-            node.args = tuple(7.0 if arg == 0.1 else arg for arg in node.args)
+    assert_a_wrong_constant_shows(Averaging(), ({"x": torch.linspace(1, 2, 96).view(8, 12)},))
+
+
+LAST = None
+
+
+@dataclasses.dataclass
+class Entry:
+    loss: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "place", ["list", "deque", "closure", "global", "slot", "class", "number", "tuple", "record", "object"]
+)
+def test_a_tensor_that_is_kept_anywhere_else_is_an_output(place):
+    class Holder:
+        __slots__ = ("loss",)
+
+    losses, recent, by_layer, last, holder = [], collections.deque([X], maxlen=1), {}, None, Holder()
+
+    def fn(x):
+        global LAST
+        nonlocal last
+        loss = 0.1 * x
+        if place == "list":
+            losses.append(loss)
+        elif place == "deque":
+            recent.append(loss)
+        elif place == "closure":
+            last = loss
+        elif place == "global":
+            LAST = loss
+        elif place == "slot":
+            holder.loss = loss
+        elif place == "class":
+            Holder.shared = loss
+        elif place == "number":
+            by_layer[3] = loss
+        elif place == "tuple":
+            last = (x, loss)
+        elif place == "record":
+            losses.append({"loss": loss})
+        else:
+            losses.append(Entry(loss))
+        return F.dropout(x)
+
+    assert_a_wrong_constant_shows(fn, X)
+    assert (losses, by_layer, last, LAST) == ([], {}, None, None)
+
+
+def test_a_draw_that_is_only_appended_is_judged():
+    noises = []
+
+    def fn(x):
+        noises.append(torch.rand_like(x))
+        return x.sin()
+
+    def constant_noise(module, _):
+        for node in module.graph.find_nodes(op="call_function", target=torch.rand_like):
+            node.target = torch.ones_like
         module.recompile()
         return module
 
-    wrong = rngparity.Executor(
-        "wrong", lambda fn: torch.compile(fn, backend=wrong_constant), matches_eager=True
-    )
-    options = {"executors": ["dynamo", wrong], "properties": ["values"], "try_mends": False}
-    report = rngparity.check(Averaging(), ({"x": torch.linspace(1, 2, 96).view(8, 12)},), **options)
-    assert (report.status("dynamo", "values"), report.status("wrong", "values")) == ("pass", "fail")
+    stale = rngparity.Executor("stale", lambda fn: torch.compile(fn, backend=constant_noise))
+    assert check(fn, properties=["fresh"], executor="aot_eager").ok
+    assert "stored noises[-1]" in str(check(fn, properties=["fresh"], executor=stale))
 
 
 def test_a_function_with_no_values_is_inconclusive_and_a_set_is_a_value():
@@ -309,3 +378,20 @@ def test_a_captured_wrapper_subclass_is_saved_without_a_crash():
     model.register_buffer("pair", TwoTensor(torch.ones(4), torch.zeros(4)))
     assert rngparity.check(model, torch.ones(64), executors=["aot_eager"], properties=["replay"]).ok
     assert model.pair.a.tolist() == [1] * 4
+
+
+def test_an_append_that_is_lost_is_missing_and_not_frozen():
+    noises = []
+
+    def fn(x):
+        noises.append(torch.rand_like(x))
+        return F.dropout(x)
+
+    def forgetful(fn):
+        return lambda *args, **kwargs: (fn(*args, **kwargs), noises.clear())[0]
+
+    executor = rngparity.Executor("forgetful", forgetful, matches_eager=True)
+    report = check(fn, properties=["fresh", "values"], executor=executor)
+    assert report.status("forgetful", "fresh") == "inconclusive"
+    assert [finding.property for finding in report.findings] == ["values"]
+    assert str(report).count("stored noises[-1] is missing, so") == 1
