@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -16,7 +16,6 @@ from rngparity.tracing.recording import Recording
 EARLY_GUESSES = 40
 FITS = -math.inf
 """The distance of a schedule that gives what was observed."""
-_MOST_SKIPPED = 3
 
 Slot = tuple[int, StreamModel]
 
@@ -110,7 +109,7 @@ def nearest_schedule(
 
     @cache
     def models(index: int) -> list[StreamModel]:
-        return [model for model in _models(styles) if model.sample(recording.kernels[index]) is not None]
+        return [model for model in models_of(styles) if model.sample(recording.kernels[index]) is not None]
 
     def descent(schedule: Schedule) -> Iterator[Schedule]:
         """Move to the nearest neighbour for as long as that is nearer."""
@@ -179,7 +178,7 @@ def _neighbours(
                 yield Schedule(kept, (*merged, (copy, original)))
 
 
-def _models(styles: Sequence[Style]) -> list[StreamModel]:
+def models_of(styles: Sequence[Style]) -> list[StreamModel]:
     return list(
         dict.fromkeys([EAGER, *(model for style in styles for model in (*style.models, *style.spare))])
     )
@@ -205,62 +204,3 @@ def are_twins(a: Tensor, b: Tensor) -> bool:
     """Whether two streams are the same, and too rich for that to be chance."""
     fractions = a[a.frac().nan_to_num() != 0].unique().numel() if a.is_floating_point() else 0
     return (fractions > 3 or (a.numel() > 16 and a.unique().numel() > 1)) and same_stream(a, b)
-
-
-def decode(
-    recording: Recording,
-    streams: Mapping[int, Tensor],
-    styles: Sequence[Style],
-    graph_safe: tuple[bytes, ...],
-) -> Schedule | None:
-    """The schedule that gives these streams, if there is one. Moves the generators.
-
-    A draw whose stream is not given is in it only if a later one shows that it was made.
-    """
-    waiting = [index for index in schedulable(recording) if index in streams]
-    unknown = [index for index in schedulable(recording) if index not in streams]
-    decoder, schedule = _Decoder(recording, streams, _models(styles), Seeds(graph_safe)), Schedule(())
-    while waiting:
-        if not (slots := decoder.next_slots(waiting, unknown[:_MOST_SKIPPED])):
-            return None
-        found = slots[-1][0]
-        waiting.remove(found)
-        del unknown[: len(slots) - 1]
-        twins = [i for i in waiting if are_twins(streams[i], streams[found])]
-        waiting = [index for index in waiting if index not in twins]
-        schedule = Schedule((*schedule.slots, *slots), (*schedule.merged, *((twin, found) for twin in twins)))
-    return schedule
-
-
-@dataclass
-class _Decoder:
-    """Moves the generators and `seeds` on by the slots that it finds, and takes back each wrong try."""
-
-    recording: Recording
-    streams: Mapping[int, Tensor]
-    models: Sequence[StreamModel]
-    seeds: Seeds
-
-    def next_slots(self, waiting: Sequence[int], skipped: Sequence[int]) -> list[Slot]:
-        """The next of the `waiting` draws, after as few of the `skipped` as will do."""
-        for index in waiting[:16]:
-            for model, stream in self._tries(index):
-                if same_stream(stream, self.streams[index]):
-                    return [(index, model)]
-        ends = []
-        for model, _ in self._tries(skipped[0]) if skipped else ():
-            end = state_bytes(self.recording.kernels[skipped[0]].kernel.generator), replace(self.seeds)
-            if end not in ends:
-                ends.append(end)
-                if rest := self.next_slots(waiting, skipped[1:]):
-                    return [(skipped[0], model), *rest]
-        return []
-
-    def _tries(self, index: int) -> Iterator[tuple[StreamModel, Tensor]]:
-        recorded = self.recording.kernels[index]
-        state, seeds = recorded.kernel.generator.get_state(), replace(self.seeds)
-        for model in self.models:
-            if (stream := model.sample(recorded, self.seeds)) is not None:
-                yield model, stream
-            recorded.kernel.generator.set_state(state)
-            self.seeds = replace(seeds)

@@ -15,18 +15,19 @@ from torch import Tensor
 from rngparity.backends.stream_models import GRAPH_SAFE_STREAMS, Style
 from rngparity.compare.distance import distance, identical
 from rngparity.compare.streams import Verdict, stream_comparator
-from rngparity.core.draws import Exposure
+from rngparity.core.draws import Exposure, is_torchs_default
+from rngparity.diagnosis.decoding import decode, with_late_draws
 from rngparity.diagnosis.schedules import (
     EARLY_GUESSES,
     FITS,
     Schedule,
-    decode,
     guesses,
     in_eager_order,
     nearest_schedule,
     reorderings,
     schedulable,
 )
+from rngparity.generators.guarding import fingerprints
 from rngparity.running.subject import Conditions, Run
 from rngparity.running.trial import Crash, Trial
 from rngparity.running.variants import Variant
@@ -185,7 +186,8 @@ def recover_streams(trial: Trial, variant: Variant, call: int = 0) -> StreamHypo
 
     def search() -> StreamHypothesis | None:
         with not_judged(trial):
-            return _search(StreamHypothesis(trial, variant, call))
+            found = _search(StreamHypothesis(trial, variant, call))
+        return found and _with_late_draws(found)
 
     trial.run(variant, trial.reference.seed, call)
     return trial.memo((recover_streams, variant, call), search)
@@ -269,6 +271,22 @@ def _decoded(exposed: StreamHypothesis, seed: int) -> Schedule | None:
     trial, run = exposed.trial, exposed.observed(seed)
     with trial.reference.subject.starting(run.start):
         return decode(recording, streams, styles_of(trial, run), run.evidence.graph_safe) if streams else None
+
+
+def _with_late_draws(found: StreamHypothesis) -> StreamHypothesis:
+    if found.schedule is None:
+        return found
+    trial, seed = found.trial, found.trial.reference.seed
+    recording, run = found.recording(seed), found.observed(seed)
+
+    def is_at_the_end() -> bool:
+        now = fingerprints()
+        return all(now.get(name) == end for name, end in run.after.items() if is_torchs_default(name))
+
+    with trial.reference.subject.starting(run.start):
+        styles, graph_safe = styles_of(trial, run), run.evidence.graph_safe
+        whole = with_late_draws(found.schedule, recording, styles, graph_safe, is_at_the_end)
+    return found if whole == found.schedule else replace(found, schedule=whole)
 
 
 def styles_of(trial: Trial, run: Run) -> tuple[Style, ...]:
