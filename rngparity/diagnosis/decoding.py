@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -53,11 +54,13 @@ def with_late_draws(
 
     No stream shows those, but without them a draw that was only put off would count as dropped.
     """
-    decoder = _Decoder(recording, {}, styles, Seeds(graph_safe))
     if not (unknown := [index for index in schedulable(recording) if index not in schedule.places]):
         return schedule
+    decoder = _Decoder(recording, {}, styles, Seeds(graph_safe))
     decoder.make(schedule.slots)
-    for slots in [] if is_at_the_end() else decoder.subsets(unknown):
+    if is_at_the_end():
+        return schedule
+    for slots in decoder.subsets(unknown):
         with decoder.taken_back():
             decoder.make(slots)
             if is_at_the_end():
@@ -73,6 +76,10 @@ class _Decoder:
     streams: Mapping[int, Tensor]
     styles: Sequence[Style]
     seeds: Seeds
+
+    @cached_property
+    def _models(self) -> list[StreamModel]:
+        return models_of(self.styles)
 
     def next_slots(self, waiting: Sequence[int], skipped: Sequence[int]) -> list[Slot]:
         """The next of the `waiting` draws, after as few of the `skipped` as will do."""
@@ -132,7 +139,7 @@ class _Decoder:
     def _tries(self, index: int) -> Iterator[tuple[StreamModel, Tensor]]:
         recorded = self.recording.kernels[index]
         state, seeds = recorded.kernel.generator.get_state(), replace(self.seeds)
-        for model in models_of(self.styles):
+        for model in self._models:
             if (stream := model.sample(recorded, self.seeds)) is not None:
                 yield model, stream
             recorded.kernel.generator.set_state(state)

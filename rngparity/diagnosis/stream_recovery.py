@@ -286,7 +286,7 @@ def _with_late_draws(found: StreamHypothesis) -> StreamHypothesis:
     with trial.reference.subject.starting(run.start):
         styles, graph_safe = styles_of(trial, run), run.evidence.graph_safe
         whole = with_late_draws(found.schedule, recording, styles, graph_safe, is_at_the_end)
-    return found if whole == found.schedule else replace(found, schedule=whole)
+    return replace(found, schedule=whole)
 
 
 def styles_of(trial: Trial, run: Run) -> tuple[Style, ...]:

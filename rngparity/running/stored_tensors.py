@@ -14,14 +14,17 @@ def _entries(holder: Mapping[Any, Any] | Sequence[Any]) -> dict[Any, Any]:
     return dict(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
 
 
-def _labelled(holder: Mapping[Any, Any] | Sequence[Any]) -> Iterator[tuple[Any, str, Any]]:
-    """Each key and value, with a subscript that is the same in every run, as a key's `repr` need not be.
+def _new_entries(
+    holder: Mapping[Any, Any] | Sequence[Any], before: Mapping[Any, Any]
+) -> Iterator[tuple[Any, str, Any]]:
+    """Each new key and value, with a subscript that is the same in every run, as a `repr` need not be.
 
     Positions count from the end, so the last call's item has one name however many calls came before.
     """
     entries = _entries(holder)
     for position, (key, value) in enumerate(entries.items(), -len(entries)):
-        if not issubclass(type(key), Tensor):  # an optimizer's state shows in its parameters
+        # An optimizer's state, whose keys are tensors, shows in its parameters.
+        if not issubclass(type(key), Tensor) and before.get(key, _ABSENT) is not value:
             yield key, f"[{key!r}]" if type(key) is str else f"[{position}]", value
 
 
@@ -44,10 +47,9 @@ class StoredTensors:
     def __iter__(self) -> Iterator[tuple[int, str, Tensor]]:
         """Each tensor that is new in its place, after the number of its holder and the place's name."""
         for number, (holder, read, before) in enumerate(self._watched):
-            for key, subscript, value in _labelled(read()):
-                if before.get(key, _ABSENT) is not value:
-                    name = key if type(key) is str else self._names.get(holder, "item") + subscript
-                    yield from ((number, *each) for each in self._inside(name, value, set()))
+            for key, subscript, value in _new_entries(read(), before):
+                name = key if type(key) is str else self._names.get(holder, "item") + subscript
+                yield from ((number, *each) for each in self._inside(name, value, set()))
 
     def _inside(self, name: str, value: Any, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
         kind = type(value)  # `isinstance` would run the code of a lazy proxy
@@ -56,7 +58,7 @@ class StoredTensors:
         elif id(value) not in seen:
             seen.add(id(value))
             if issubclass(kind, dict | list | tuple | deque):
-                for _, subscript, item in _labelled(value):
+                for _, subscript, item in _new_entries(value, {}):
                     yield from self._inside(name + subscript, item, seen)
             else:
                 for key, item in self._attributes_of(value).items():

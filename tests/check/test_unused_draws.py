@@ -8,8 +8,8 @@ import rngparity
 SIZES = (40, 17, 70, 150, 310, 630)
 
 
-def draws(x, order=range(6)):
-    made = {index: torch.rand(SIZES[index]) for index in order}
+def draws(x):
+    made = [torch.rand(size) for size in SIZES]
     return x + made[1]
 
 
