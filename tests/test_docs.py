@@ -14,8 +14,12 @@ from rngparity import available_executors, check
 from rngparity.backends.registry import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
+
+
+def page_name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def can_run(code):
@@ -30,7 +34,7 @@ def outline(text):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=lambda page: page.name
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=page_name
 )
 def test_examples(page, tmp_path):
     examples = EXAMPLE.findall(page.read_text("utf-8"))
@@ -63,10 +67,11 @@ def test_every_key_of_the_json_is_documented():
     report = check(fn, torch.ones(8, 12), executors=["aot_eager"], properties=["outputs", "values"])
     keys = keys_in(json.loads(report.to_json())) - {"aot_eager", "outputs", "values"}
     assert {"streams", "stream", "cosine"} <= keys
-    assert keys - set(re.findall(r"`(\w+)`", (ROOT / "docs/reports.md").read_text("utf-8"))) == set()
+    page = (ROOT / "docs/reference/reports.md").read_text("utf-8")
+    assert keys - set(re.findall(r"`(\w+)`", page)) == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page

@@ -1,4 +1,4 @@
-"""The same random numbers under every executor. docs/pinning.md gives the plan of this package."""
+"""The same random numbers under every executor. docs/internals/pinning.md gives this package's plan."""
 
 from rngparity.compat.released import keep_old_modules_importable
 

@@ -1,4 +1,4 @@
-"""A report as JSON. docs/reports.md describes the schema; a change that breaks readers raises its version."""
+"""A report as JSON (docs/reference/reports.md). A change that breaks readers raises the schema's version."""
 
 import json
 import math

@@ -41,7 +41,7 @@ def test_golden_keys():
     assert {integers: keyed(*integers).key for integers in GOLDEN_KEYS} == GOLDEN_KEYS
     assert keyed(np.int32(0), torch.tensor(1)).key == GOLDEN_KEYS[0, 1]
     assert keyed(2**64 - 1).key == GOLDEN_KEYS[-1,]
-    manual = (Path(__file__).parents[2] / "docs/philox.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/philox.md").read_text()
     rows = re.findall(r"^\| `keyed\((.*)\)` \| (\d+) \|$", manual, re.MULTILINE)
     assert {tuple(map(int, filter(None, call.split(",")))): int(key) for call, key in rows} == GOLDEN_KEYS
 

@@ -102,7 +102,7 @@ def test_pin_gives_the_golden_values(executor):
 
 
 def test_the_manual_has_the_golden_values():
-    manual = (Path(__file__).parents[2] / "docs/philox.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/philox.md").read_text()
     rows = re.findall(r"^\| (\d+) \| `(.*)` \| (.*) \|$", manual, re.MULTILINE)
     assert [(int(k), call) for k, call, _ in rows] == list(enumerate(GOLDEN)) and str(KEY) in manual
     for _, call, values in rows:

@@ -120,6 +120,6 @@ def test_a_missing_rank_decides_nothing(plain, tmp_path, monkeypatch):
 
 
 def test_every_field_of_a_row_is_documented():
-    page = (Path(__file__).parents[2] / "docs/runs.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/record-format.md").read_text("utf-8")
     assert set(ROW.names) - set(re.findall(r"`(\w+)`", page)) == set()
     assert f"{ROW.itemsize:,} bytes" in page

@@ -1,1 +1,1 @@
-"""The files of a run record. docs/runs.md describes them; a change that breaks readers raises the version."""
+"""A run record's files (docs/reference/record-format.md). A change that breaks readers raises the version."""
