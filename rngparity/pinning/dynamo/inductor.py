@@ -52,25 +52,48 @@ _CODE = Template("""[&]() {
     }
     w[0] = a, w[1] = b, w[2] = c, w[3] = d;
   };
-  auto unit = [&](int i) { return $unit; };
+  auto unit = [](const uint32_t* w, int i) { return $unit; };
   int64_t disorder = at[0] % $per_block | $lanes % $per_block;
   for (int lane = 0; lane < $lanes; lane++) disorder |= at[lane] - at[0] - lane;
   if (!disorder) {
-    _Pragma("GCC unroll 4")
-    for (int lane = 0; lane + $per_block <= $lanes; lane += $per_block) {
-      compute(uint64_t(at[0] + lane) / $per_block);
-      for (int i = 0; i < $per_block; i++) units[lane + i] = unit(i);
-    }
+    $in_order
   } else {
     _Pragma("GCC unroll 1")
     for (int lane = 0; lane < $lanes; lane++) {
       const uint64_t position = at[lane], block = position / $per_block;
       if (lane == 0 || block != uint64_t(at[lane - 1]) / $per_block) compute(block);
-      units[lane] = unit(position % $per_block);
+      units[lane] = unit(w, position % $per_block);
     }
   }
   return $result;
 }()""")
+_IN_ORDER = Template("""
+    _Pragma("GCC unroll 4")
+    for (int lane = 0; lane + $per_block <= $lanes; lane += $per_block) {
+      compute(uint64_t(at[0] + lane) / $per_block);
+      for (int i = 0; i < $per_block; i++) units[lane + i] = unit(w, i);
+    }
+""")
+# As in philox_lanes.c, each half of a register is a block.
+_IN_ORDER_WITH_AVX2 = Template("""
+    uint32_t words[$lanes / $per_block * 4];
+    auto in_each_block = [](int a, int c) { return _mm256_setr_epi32(a, 0, c, 0, a, 0, c, 0); };
+    const __m256i multipliers = in_each_block(${multiplier0}u, ${multiplier1}u);
+    _Pragma("GCC unroll 8")
+    for (int pair = 0; pair < $lanes / $per_block / 2; pair++) {
+      const int64_t block = uint64_t(at[0]) / $per_block + 2 * pair;
+      __m256i x = _mm256_setr_epi64x($offset, block, $offset, block + 1);
+      __m256i key = in_each_block($key, $key >> 32);
+      _Pragma("GCC unroll $rounds")
+      for (int round = 0; round < $rounds; round++) {
+        const __m256i reversed = _mm256_shuffle_epi32(_mm256_mul_epu32(x, multipliers), 0x1B);
+        x = _mm256_xor_si256(reversed, _mm256_xor_si256(_mm256_srli_epi64(x, 32), key));
+        key = _mm256_add_epi32(key, in_each_block(${step0}u, ${step1}u));
+      }
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(words) + pair, x);
+    }
+    for (int lane = 0; lane < $lanes; lane++) units[lane] = unit(words, lane);
+""")
 
 
 def cpp_unit(key: Any, offset: Any, position: Any, dtype: torch.dtype) -> Any:
@@ -85,12 +108,16 @@ def _generate(key: Any, offset: Any, position: Any, dtype: torch.dtype) -> str:
         result = f"{V.kernel._get_vec_type(dtype)}::loadu(units)"
     else:
         lanes, store, result = 1, f"at[0] = {position}", "units[0]"
-    code = _CODE.substitute(
-        {"key": key, "offset": offset, "type": kind, "unit": unit, "per_block": numbers_per_block(dtype)},
+    per_block = numbers_per_block(dtype)
+    values = {
+        **{"key": key, "offset": offset, "type": kind, "unit": unit, "per_block": per_block},
         **{"lanes": lanes, "store": store, "result": result, "rounds": ROUNDS},
         **{f"step{i}": step for i, step in enumerate(KEY_STEPS)},
         **{f"multiplier{i}": multiplier for i, multiplier in enumerate(MULTIPLIERS)},
-    )
+    }
+    has_avx2 = lanes % (2 * per_block) == 0 and str(V.kernel.vec_isa).startswith(("avx2", "avx512"))
+    in_order = _IN_ORDER_WITH_AVX2 if has_avx2 else _IN_ORDER
+    code = _CODE.substitute(values, in_order=in_order.substitute(values))
     return " ".join(code.split())
 
 
