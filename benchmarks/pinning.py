@@ -24,6 +24,7 @@ from replay_overhead import (
 )
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rngparity
 
@@ -68,6 +69,13 @@ def dropout_ratios(x: torch.Tensor, pairs: int) -> Iterator[Result]:
         )
 
 
+class IdleMode(TorchDispatchMode):
+    """The least that seeing eager's kernels from Python can cost."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **(kwargs or {}))
+
+
 def call_ratios(pairs: int) -> Iterator[Result]:
     """A module so small that all is overhead."""
     model, x = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Dropout(RATE)), torch.randn(8, 16)
@@ -79,6 +87,12 @@ def call_ratios(pairs: int) -> Iterator[Result]:
     ):
         pinned = partial(rngparity.pin(model, executor, streams), x)
         yield compare(f"tiny call: {streams} / {executor}", pinned, partial(baseline, x), pairs, target, 20)
+
+    def in_idle_mode() -> None:
+        with IdleMode():
+            model(x)
+
+    yield compare("tiny call: an idle dispatch mode / eager", in_idle_mode, partial(model, x), pairs, 4, 20)
 
 
 def step_ratios(pairs: int) -> Iterator[Result]:

@@ -23,6 +23,7 @@ NAMES = {
         overrides._get_current_function_mode_stack random._manual_seed_impl
         overrides._get_current_function_mode overrides._pop_mode_temporarily
         _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor
+        nn.modules.module._has_any_global_hook
         autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
         _DisableTorchDispatch _current_graph_task_id _has_storage _autograd._unsafe_set_version_counter
@@ -33,7 +34,9 @@ NAMES = {
         _autograd._top_saved_tensors_default_hooks _WeakTensorRef _functorch.get_unwrapped
         DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
         _distributed_c10d.Reducer._rebuild_buckets
-        _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active""",
+        _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active
+        _dynamo.eval_frame.set_eval_frame _is_tracing _len_torch_dispatch_stack
+        _functorch.get_dynamic_layer_stack_depth _functorch.pop_dynamic_layer_stack_and_undo_to_depth""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
         config.use_numpy_random_stream convert_frame._compile convert_frame.compile_lock eval_frame._stance
@@ -42,7 +45,7 @@ NAMES = {
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils.run_node variables.builder.wrap_to_fake_tensor_and_record
-        output_graph.OutputGraph.compile_subgraph __file__
+        output_graph.OutputGraph.compile_subgraph __file__ types.ConvertFrameReturn eval_frame.OptimizedModule
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
     "torch._guards": "TracingContext.get active_fake_mode",
@@ -96,7 +99,7 @@ OBJECT_ATTRIBUTES = {
     "torch._dynamo.convert_frame": "_torchdynamo_orig_backend",
     "torch._dynamo.decorators": "_dynamo_weak_dynamic_indices",
     "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable _torchdynamo_wrapper_id",
-    "torch._dynamo.output_graph": "_dynamo_source compiler_fn",
+    "torch._dynamo.output_graph": "_dynamo_source compiler_fn compile_subgraph_reason root_tx side_effects",
     "torch._dynamo.symbolic_convert": "one_graph",
     "torch._inductor.codegen.cpp": "tiling_factor",
     "torch._ops": "_schema",

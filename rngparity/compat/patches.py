@@ -58,18 +58,23 @@ def setting(read: Callable[[], T], write: Callable[[T], object], value: T) -> It
         write(original)
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """A `setting` that is an attribute."""
-    was_own, original = name in vars(owner), vars(owner).get(name, getattr(owner, name))
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if name in vars(owner) and not was_own:  # it hides an inherited attribute
-            delattr(owner, name)
+class replaced(AbstractContextManager[None]):
+    """A `setting` that is an attribute. Each pinned call enters several, and a generator is slower."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        own = vars(self._owner)
+        self._was_own = self._name in own
+        self._original = own[self._name] if self._was_own else getattr(self._owner, self._name)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *_: object) -> None:
+        if not self._was_own and self._name in vars(self._owner):  # it hides an inherited attribute
+            delattr(self._owner, self._name)
         else:
-            setattr(owner, name, original)
+            setattr(self._owner, self._name, self._original)
 
 
 @contextmanager

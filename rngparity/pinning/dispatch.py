@@ -17,7 +17,7 @@ from rngparity.pinning.common.ledger import Ledger
 from rngparity.pinning.common.refusals import refusal
 from rngparity.pinning.dynamo.backend import is_traced_by_dynamo, streams_being_traced
 from rngparity.pinning.executors import as_executor, pinned
-from rngparity.tracing.calls import current_place
+from rngparity.tracing.calls import current_line
 from rngparity.tracing.kernels import DrawMode, KernelCall
 
 _NO_KEY = (
@@ -28,7 +28,7 @@ _NO_KEY = (
 
 class _RefusingDraws(DrawMode):
     def draw(self, call: KernelCall) -> Any:
-        raise refusal(call.name, current_place().line, _NO_KEY)
+        raise refusal(call.name, current_line(), _NO_KEY)
 
     def other(self, call: KernelCall) -> Any:
         return call.run()

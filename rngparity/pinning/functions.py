@@ -22,8 +22,8 @@ from rngparity.backends.front_ends import is_jitted
 from rngparity.compat.dynamo import around_compiles, stance
 from rngparity.compat.thunder_patches import stalls_refused
 from rngparity.core.errors import PinError, RngParityError
-from rngparity.pinning.common import keys
-from rngparity.pinning.common.keyed_blocks import refuse_eager_streams
+from rngparity.pinning.common import keyed_blocks, keys
+from rngparity.pinning.common.keyed_blocks import KeyedBlock, refuse_eager_streams
 from rngparity.pinning.common.loose_draws import paused
 from rngparity.pinning.common.philox_calls import philox_call
 from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED
@@ -31,6 +31,7 @@ from rngparity.pinning.common.rows.following import following_rows
 from rngparity.pinning.dynamo.backend import backend_of_pin, pinning_compiles
 from rngparity.pinning.dynamo.compiled_parts import pinning_compiled_parts
 from rngparity.pinning.dynamo.settings import pinning_settings
+from rngparity.pinning.dynamo.single_graphs import NeedsCompiling, SingleGraph
 
 _serials = itertools.count(1)
 _pins = 0
@@ -127,6 +128,7 @@ class PinnedFunction:
         self._is_step = isinstance(fn, Method) and fn.is_step
         self._by_graph = _GraphByGraph(executor.compile)
         self.jitted: Any = None
+        self._single_graph: SingleGraph | None = None
         self._entry = (
             fn if executor.is_reference else _entry(fn, (executor.name, streams) if is_shared else None)
         )
@@ -148,6 +150,8 @@ class PinnedFunction:
             self._run = torch.compile(self._entry, backend=backend)
         if self._front_end == "dynamo":
             _pins += 1
+            if not self._is_step:  # a step that does not draw takes no key, which only its count knows
+                self._single_graph = SingleGraph(self._entry, self._run, backends or [backend])
 
     @property
     def own(self) -> Any:
@@ -164,6 +168,23 @@ class PinnedFunction:
         self._run = self._own = add_transform(jitted, transform=PinTransform(self._streams))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._single_graph is None:
+            return self._run_watched(args, kwargs)
+        if self._single_graph.is_ready() and keys.current_count() is None:
+            block = keyed_blocks.local.block
+            try:
+                if block is None:
+                    return self._single_graph.run(args, kwargs)
+                if self._streams == "philox" and isinstance(block, KeyedBlock) and block.part is None:
+                    with keys.counting(self._serial):
+                        return self._single_graph.run(args, kwargs)
+            except NeedsCompiling:
+                pass
+        with self._single_graph.observing():
+            return self._run_watched(args, kwargs)
+
+    def _run_watched(self, args: Any, kwargs: Any) -> Any:
+        """Run the call ready for any Python in it to draw, to set generators, or to be recomputed."""
         eager, is_philox = self._front_end == "eager", self._streams == "philox"
         if not is_philox:
             refuse_eager_streams()

@@ -102,19 +102,38 @@ def _is_bookkeeping(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith((str(__package__), simulator.__name__))
 
 
-def current_place() -> Place:
+def _program_frames() -> Iterator[FrameType]:
+    """The program's own frames and torch's, innermost first."""
     # A frame that held itself would keep its callers' tensors until the garbage collector runs.
-    everything = list(_frames(sys._getframe(1)))
-    frames = [f for f in everything if not is_harness(f.f_code.co_filename)]
-    outside_torch = [f for f in frames if not f.f_code.co_filename.startswith(_TORCH)]
-    own = [f for f in outside_torch if not is_standard_library(f.f_code.co_filename)]
-    shown = (own or [f for f in frames if f.f_code.co_name == "forward"] or frames or everything)[0]
+    return (frame for frame in _frames(sys._getframe(2)) if not is_harness(frame.f_code.co_filename))
+
+
+def _line_of(frame: FrameType) -> Line:
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def current_stack() -> Iterator[Line]:
+    """The `stack` of the current place, read only as far as it is asked for."""
+    return map(_line_of, _program_frames())
+
+
+def current_line() -> Line:
+    """The program's innermost line outside torch and the standard library, or the nearest thing to one."""
+    for frame in _program_frames():
+        if not ((file := frame.f_code.co_filename).startswith(_TORCH) or is_standard_library(file)):
+            return _line_of(frame)
+    frames = list(_program_frames())
+    return _line_of(([f for f in frames if f.f_code.co_name == "forward"] or frames or [sys._getframe(1)])[0])
+
+
+def current_place() -> Place:
+    frames = list(_program_frames())
     call_impl = torch.nn.Module._call_impl.__code__
     return Place(
-        Line(shown.f_code.co_filename, shown.f_lineno),
-        tuple(Line(f.f_code.co_filename, f.f_lineno) for f in frames),
+        current_line(),
+        tuple(map(_line_of, frames)),
         tuple(f.f_locals["self"] for f in frames if f.f_code is call_impl),
-        any(f.f_code is uniform_like.__code__ for f in everything),
+        any(f.f_code is uniform_like.__code__ for f in _frames(sys._getframe(1))),
     )
 
 

@@ -170,6 +170,19 @@ def _is_opaque(node: fx.Node) -> bool:
     return home.startswith(_OPAQUE_MODULES) or home.partition(".")[0] not in _TRANSPARENT_PACKAGES
 
 
+def calls_foreign_code(module: fx.GraphModule) -> bool:
+    """Whether the graph may run more than torch's own ops, as a custom op or `allow_in_graph` does."""
+
+    def is_foreign(node: fx.Node) -> bool:
+        if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return not str(node.target).startswith(("aten.", "prims.", "_c10d_functional."))
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return not bodies_of(node) or any(map(calls_foreign_code, bodies_of(node)))
+        return _is_opaque(node) and not is_draw(node)
+
+    return any(map(is_foreign, module.graph.nodes))
+
+
 def _draws_on_examples(node: fx.Node) -> int:
     """How many draws the call makes on its example values."""
     args, kwargs = example_arguments(node)

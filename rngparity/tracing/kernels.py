@@ -71,6 +71,11 @@ def _parameters_of(op: OpOverload) -> tuple[list[str], dict[str, Any]]:
     return [a.name for a in schema], {a.name: a.default_value for a in schema if a.has_default_value()}
 
 
+@lru_cache(1024)
+def _kernel_name(op: OpOverload) -> str:
+    return canonical(name_of(op))
+
+
 @dataclass(frozen=True)
 class KernelCall:
     """One call of a kernel that may draw."""
@@ -81,7 +86,7 @@ class KernelCall:
 
     @property
     def name(self) -> str:
-        return canonical(name_of(self.op))
+        return _kernel_name(self.op)
 
     @property
     def kernel(self) -> RandomKernel:
@@ -101,8 +106,11 @@ class KernelCall:
 
     @property
     def device(self) -> torch.device:
-        tensors = tensors_in((self.args, self.kwargs))
-        return torch.device(self.kwargs.get("device") or (tensors[0].device if tensors else "cpu"))
+        if device := self.kwargs.get("device"):
+            return torch.device(device)
+        starts_with_tensor = self.args and isinstance(self.args[0], Tensor)  # this spares a walk
+        tensors = self.args if starts_with_tensor else tensors_in((self.args, self.kwargs))
+        return tensors[0].device if tensors else torch.device("cpu")
 
     @property
     def generator(self) -> torch.Generator:
@@ -189,6 +197,7 @@ class KernelDraw:
         return tuple(shown[0].shape) if shown else ()
 
 
+@lru_cache(4096)  # reading an op's tags takes longer than a small kernel
 def is_seeded(op: Any) -> bool:
     """Whether torch tags the op as one that draws, and rightly so."""
     is_tagged = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())

@@ -78,7 +78,9 @@ def test_a_name_that_has_moved_is_reported_with_its_users_and_versions(monkeypat
 def test_an_attribute_that_is_no_longer_set_is_reported(monkeypatch):
     monkeypatch.setitem(OBJECT_ATTRIBUTES, "torch._ops", "_schema _orig_mod")
     (line,) = gone(["torch._ops._schema", "torch._ops._orig_mod"])
-    assert line.startswith("torch._ops._orig_mod is gone. It is used by pytest_plugin/spying.py")
+    assert (
+        line.startswith("torch._ops._orig_mod is gone. It is used by") and "pytest_plugin/spying.py" in line
+    )
 
 
 @pytest.mark.parametrize(

@@ -117,12 +117,13 @@ def test_random123s_known_answers():
     assert words == (0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1)
 
 
-@pytest.fixture(params=["in C", "with no C compiler"])
+@pytest.fixture(params=["in C", "in C with no AVX2", "with no C compiler"])
 def either_kernel(request, monkeypatch):
-    if request.param != "in C":
-        monkeypatch.setenv("CC", "no-such-compiler")
+    compilers = {"in C with no AVX2": "cc -DPORTABLE", "with no C compiler": "no-such-compiler"}
+    if request.param in compilers:
+        monkeypatch.setenv("CC", compilers[request.param])
     philox_lanes.library.cache_clear()
-    assert (philox_lanes.library() is not None) == (request.param == "in C")
+    assert (philox_lanes.library() is not None) == request.param.startswith("in C")
     yield
     philox_lanes.library.cache_clear()
 
@@ -150,6 +151,19 @@ def test_a_large_draw_of_odd_size(either_kernel):
         )
         normals = model.nvfuser_normal(2**62 - 1, 7, count, name)
         np.testing.assert_allclose(philox(state, 4, [count], dtype, True), normals, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int32, torch.bool])
+def test_a_mask_written_in_pieces_is_the_recipes(either_kernel, dtype):
+    def masks():
+        return torch.empty(3, 70_001, dtype=dtype).bernoulli_(0.3)
+
+    def transposed():
+        return torch.empty(70_001, 3, dtype=dtype).t().bernoulli_(0.3)
+
+    expected = seeded(pin(lambda: torch.rand(3, 70_001) < 0.3, "eager", "philox")).to(dtype)
+    assert seeded(pin(masks, "eager", "philox")).equal(expected)
+    assert seeded(pin(transposed, "eager", "philox")).equal(expected)
 
 
 def every_form(x):

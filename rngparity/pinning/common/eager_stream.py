@@ -6,9 +6,9 @@ is made in the layouts that eager would have had.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -126,28 +126,38 @@ def _described(call: KernelCall) -> tuple[str, list[Tensor], list[Any]]:
     return json.dumps([str(call.op), args, kwargs]), tensors, integers
 
 
-_parsed = lru_cache(4096)(json.loads)
+_Builder = Callable[[Sequence[Tensor], Sequence[int]], Any]
+
+
+def _builder(value: Any) -> _Builder:
+    """What makes one described argument again, from the call's tensors and integers."""
+    match value:
+        case list() if any(isinstance(item, dict | list) for item in value):
+            items = list(map(_builder, value))
+            return lambda *given: [item(*given) for item in items]
+        case {"empty": [layout, *form]}:
+            empty, build_form = partial(empty_in, Layout(*layout)), _builder(form)
+            return lambda *given: empty(*build_form(*given))
+        case {"tensor": [position, [order, *rest]]}:
+            return lambda tensors, _: laid_out(tensors[position], Layout(tuple(order), *rest))
+        case {"integer": position}:
+            return lambda _, integers: integers[position]
+        case {"torch": name}:
+            value = getattr(torch, name)
+        case {"device": name}:
+            value = torch.device(name)
+    return lambda *_: value
+
+
+@lru_cache(4096)
+def _parsed(description: str) -> tuple[Any, _Builder, dict[str, _Builder]]:
+    op, args, kwargs = json.loads(description)
+    return attrgetter(op)(torch.ops), _builder(args), {name: _builder(each) for name, each in kwargs.items()}
 
 
 def _rebuilt(description: str, tensors: Sequence[Tensor], integers: Sequence[int]) -> KernelCall:
-    def build(value: Any) -> Any:
-        match value:
-            case list():
-                return [build(item) for item in value]
-            case {"empty": [layout, *form]}:
-                return empty_in(Layout(*layout), *build(form))
-            case {"tensor": [position, [order, *rest]]}:
-                return laid_out(tensors[position], Layout(tuple(order), *rest))
-            case {"integer": position}:
-                return integers[position]
-            case {"torch": name}:
-                return getattr(torch, name)
-            case {"device": name}:
-                return torch.device(name)
-        return value
-
     op, args, kwargs = _parsed(description)
-    return KernelCall(attrgetter(op)(torch.ops), build(args), {k: build(v) for k, v in kwargs.items()})
+    return KernelCall(op, args(tensors, integers), {k: v(tensors, integers) for k, v in kwargs.items()})
 
 
 def _products(call: KernelCall, given: Sequence[Tensor]) -> list[Tensor]:

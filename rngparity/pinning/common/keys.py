@@ -17,9 +17,8 @@ from torch import Tensor
 from rngparity.backends.stream_models import PIN_KEY_LIMIT
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import PinError
-from rngparity.pinning.common import bookmarks
+from rngparity.pinning.common import bookmarks, keyed_blocks
 from rngparity.pinning.common.bookmarks import CudaMarks, CudaNudges
-from rngparity.pinning.common.keyed_blocks import block_for
 from rngparity.pinning.common.refusals import refuse_under_capture
 from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED, BatchPart
 from rngparity.pinning.common.shards import require_one_place
@@ -70,6 +69,10 @@ def _rest() -> None:
         torch.default_generator.set_state(_Shared.resting)
 
 
+def _drawn_key(**source: torch.Generator) -> int:
+    return int(torch.randint(PIN_KEY_LIMIT, (), device="cpu", **source))  # type: ignore[call-overload]
+
+
 def _new_key(known: Iterable[Position]) -> Position:
     """A bookmark that an earlier call left with the program goes on. Any other state gives a key."""
     saved = bookmarks.read()
@@ -78,16 +81,14 @@ def _new_key(known: Iterable[Position]) -> Position:
         return Position(*saved, _Shared.resting)
     if not _is_alone() or saved == bookmarks.NOWHERE:
         _rest()
-    key = int(torch.randint(PIN_KEY_LIMIT, (), device="cpu"))
+    key = _drawn_key()
     _Shared.resting = torch.default_generator.get_state()
     return Position(key, 0, _Shared.resting, torch.default_generator.initial_seed())
 
 
 def _next_key() -> int:
     """The key that the generator would give."""
-    return int(
-        torch.randint(PIN_KEY_LIMIT, (), generator=torch.default_generator.clone_state(), device="cpu")
-    )
+    return _drawn_key(generator=torch.default_generator.clone_state())
 
 
 class Count:
@@ -215,6 +216,15 @@ def count_to_join() -> Count | None:
     return count if count is not None and not count.is_step and count.applies() else None
 
 
+def _lone_key() -> Position | None:
+    """The start of a call that takes all its draws at once, if nothing could see its bookmark."""
+    with _Shared.lock:
+        if _Shared.threads or keyed_blocks.local.block is not None or bookmarks.is_seeded_as_one():
+            return None
+        refuse_under_capture()
+        return Position(_drawn_key(), 0, seed=torch.default_generator.initial_seed())
+
+
 def take(
     draws: int,
     devices: Iterable[torch.device] = (),
@@ -228,11 +238,12 @@ def take(
         has_rows: The caller sees to the rows of a keyed block.
     """
     devices, count = list(devices), count or _local.count
-    with nullcontext(count) if count is not None and count.applies() else counting(None) as count:
-        if draws and count.part is not None and not has_rows:
-            raise PinError(f"cannot pin a draw: {NOT_FOLLOWED}")
-        count.require_agreement(meshes)
-        position = count.take(draws, devices)
+    if count is not None or meshes or (position := _lone_key()) is None:
+        with nullcontext(count) if count is not None and count.applies() else counting(None) as count:
+            if draws and count.part is not None and not has_rows:
+                raise PinError(f"cannot pin a draw: {NOT_FOLLOWED}")
+            count.require_agreement(meshes)
+            position = count.take(draws, devices)
     for device in devices if position.seed is not None else ():
         _warn_if_seeded_apart(position.seed, device)  # type: ignore[arg-type]
     return position.key, position.draw
@@ -290,7 +301,7 @@ def set_aside() -> Iterator[None]:
 @contextmanager
 def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
     """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
-    block = block_for(owner)
+    block = keyed_blocks.block_for(owner)
     count = Count(None if block is None else block.part, is_step=is_step and block is None)
     with set_aside(), _open(count):
         if block is None:

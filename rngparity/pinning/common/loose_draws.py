@@ -19,7 +19,7 @@ from rngparity.pinning.common.rows.batch_part import BatchPart
 from rngparity.pinning.common.rows.following import current_flow
 from rngparity.pinning.common.shards import meshes_in, refuse_dtensor_factory
 from rngparity.pinning.common.sites import PhiloxDraws, unfused_attention
-from rngparity.tracing.calls import current_place
+from rngparity.tracing.calls import current_line, current_stack
 from rngparity.tracing.catalogue import ATTENTIONS, draws_with, name_of
 from rngparity.tracing.kernels import KernelCall, announce_stream, has_stream_listener, is_custom
 
@@ -36,7 +36,16 @@ def _refusing(op: str) -> Iterator[None]:
     try:
         yield
     except Unpinnable as reason:
-        raise refusal(op, current_place().line, reason) from None
+        raise refusal(op, current_line(), reason) from None
+
+
+def _is_plain_mask(call: KernelCall) -> bool:
+    """Whether it is dropout's kernel on the CPU, on a tensor that can be written with nobody looking on."""
+    if call.op is not torch.ops.aten.bernoulli_.float or has_stream_listener():
+        return False
+    out = call.args[0]
+    is_plain = type(out) is Tensor and out.is_cpu and out.layout == torch.strided and not out.is_nested
+    return is_plain and out.is_contiguous() and modes._get_current_dispatch_mode() is None
 
 
 class _LooseDraws(PhiloxDraws):
@@ -58,7 +67,7 @@ class _LooseDraws(PhiloxDraws):
         span: Sequence[int] = ()
         if (part := self.count.part) is not None:
             flow = current_flow(part)
-            sweeps = flow.sweeps_of_next_draw(shape, call.name, current_place().line) if flow else None
+            sweeps = flow.sweeps_of_next_draw(shape, call.name, current_line()) if flow else None
             span = part.span(key, draw, sweeps)
             self.count.require_same_rows(self.meshes if sweeps else ())
         return torch.tensor([key, draw, *span], dtype=torch.int64, device="cpu"), 0
@@ -76,9 +85,9 @@ class _LooseDraws(PhiloxDraws):
         return not self.paused and is_forcing_eager()
 
     def source(self, call: KernelCall) -> recipes.PhiloxSource:
-        source, place = super().source(call), current_place()
-        refuse_dtensor_factory(place.stack)
-        note(PinnedDraw(call.name, place.line, compiled=False))
+        source = super().source(call)
+        refuse_dtensor_factory(current_stack())
+        note(PinnedDraw(call.name, current_line(), compiled=False))
         return source
 
     def deferred(self, call: KernelCall) -> recipes.PhiloxSource:
@@ -96,6 +105,9 @@ class _LooseDraws(PhiloxDraws):
         if self.paused:
             return call.run()
         if self.count.applies():
+            if self.count.part is None and _is_plain_mask(call):
+                with _refusing(call.name):
+                    return recipes.write_mask(call.args[0], call.keep_probability, self.source(call))
             # Selective checkpointing counts the ops of a recomputation, and did not see ours in forward.
             is_selective = isinstance(modes._get_current_dispatch_mode(), checkpoint._CachedTorchDispatchMode)
             with (
@@ -110,7 +122,7 @@ class _LooseDraws(PhiloxDraws):
     def other(self, call: KernelCall) -> Any:
         if self.paused or not is_custom(call.op) or not self.count.applies():
             return call.run()
-        return without_draws(call.run, [call.generator], name_of(call.op), lambda: current_place().line)
+        return without_draws(call.run, [call.generator], name_of(call.op), current_line)
 
 
 class _UnfusedAttention(overrides.TorchFunctionMode):
@@ -147,13 +159,14 @@ def active_count() -> keys.Count | None:
     return None if _local.mode is None or _local.mode.paused else _local.mode.count
 
 
-@contextmanager
-def paused() -> Iterator[None]:
-    """Leave our modes for a block of compiled code, whose draws are pinned already."""
+def paused() -> AbstractContextManager[None]:
+    """Leave our modes for a block of compiled code, whose draws are pinned already. Enter it at once."""
     mode = _local.mode
-    if mode is None or mode.paused:
-        yield
-        return
+    return nullcontext() if mode is None or mode.paused else _paused(mode)
+
+
+@contextmanager
+def _paused(mode: _LooseDraws) -> Iterator[None]:
     is_innermost = modes._get_current_dispatch_mode() is mode
     sees_attention = isinstance(overrides._get_current_function_mode(), _UnfusedAttention)
     with (

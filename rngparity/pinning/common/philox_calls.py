@@ -7,7 +7,7 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -127,8 +127,18 @@ def watching_for_recomputations() -> AbstractContextManager[None]:
 
 @contextmanager
 def _patching() -> Iterator[None]:
-    non_reentrant, register_hook = getattr(checkpoint, _NON_REENTRANT), Tensor.register_hook
     push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+    with ExitStack() as stack:
+        for patch in _patches(getattr(checkpoint, _NON_REENTRANT), Tensor.register_hook, push_hooks):
+            stack.enter_context(replaced(*patch))
+        yield
+
+
+@lru_cache(1)
+def _patches(
+    non_reentrant: Function, register_hook: Function, push_hooks: Function
+) -> list[tuple[Any, str, Any]]:
+    """Each as the arguments of `replaced`, given the functions that are there now."""
 
     def checkpointed(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         return non_reentrant(_recomputable(function, runs_forward=False), *args, **kwargs)
@@ -146,13 +156,10 @@ def _patching() -> Iterator[None]:
     def registered(tensor: Tensor, hook: Function) -> Any:
         return register_hook(tensor, _followed(hook))
 
-    with ExitStack() as stack:
-        for owner, name, replacement in (
-            (checkpoint, _NON_REENTRANT, _uncompiled(checkpointed)),
-            (checkpoint.CheckpointFunction, "apply", classmethod(_uncompiled(reentrant))),
-            (BackwardCFunction, "__init__", _uncompiled(made)),
-            (torch._C._autograd, "_push_saved_tensors_default_hooks", _uncompiled(pushed)),
-            (Tensor, "register_hook", _uncompiled(registered)),
-        ):
-            stack.enter_context(replaced(owner, name, replacement))
-        yield
+    return [
+        (checkpoint, _NON_REENTRANT, _uncompiled(checkpointed)),
+        (checkpoint.CheckpointFunction, "apply", classmethod(_uncompiled(reentrant))),
+        (BackwardCFunction, "__init__", _uncompiled(made)),
+        (torch._C._autograd, "_push_saved_tensors_default_hooks", _uncompiled(pushed)),
+        (Tensor, "register_hook", _uncompiled(registered)),
+    ]

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -98,6 +98,14 @@ def _numbers(state: Tensor, draw: int, where: range | Tensor, dtype: torch.dtype
         return _normal_pairs(_units(state, draw, pairs, dtype)).view(-1)[: len(where)]
     normals = _normal_pairs(_units(state, draw, torch.stack([where & -2, where | 1], -1).view(-1), dtype))
     return normals.gather(1, (where & 1)[:, None])[:, 0]
+
+
+def uniforms_in_pieces(state: Tensor, draw: int, count: int) -> Iterator[tuple[slice, Tensor]]:
+    """A draw's float32 uniforms on the CPU, in pieces that stay in the threads' caches."""
+    step = _NUMBERS_AT_ONCE_ON_A_CPU * torch.get_num_threads()
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        yield slice(start, stop), _units(state, draw, range(start, stop), torch.float32).frac_()
 
 
 @cache

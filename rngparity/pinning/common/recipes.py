@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.pinning.common.philox_stream import philox, philox_at, working_dtype
+from rngparity.pinning.common.philox_stream import philox, philox_at, uniforms_in_pieces, working_dtype
 from rngparity.pinning.common.refusals import Unpinnable
 from rngparity.pinning.common.rows.batch_part import WHOLE, in_whole_batch
 from rngparity.pinning.common.shards import Parts, positions, whole_shape
@@ -141,8 +141,20 @@ def _mask(p: Any, source: PhiloxSource) -> Any:
     if hasattr(p, "shape"):
         p = p.to(source.device)
         return source.checked(unit < p, (p >= 0) & (p <= 1), "bernoulli expects all p to be in [0, 1]")
+    return unit < _threshold(p)
+
+
+def _threshold(p: float) -> float:
     _require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")
-    return unit < nearest(float(p), torch.float32)
+    return nearest(float(p), torch.float32)
+
+
+def write_mask(out: Tensor, p: float, source: PhiloxSource) -> Tensor:
+    """The recipe of `bernoulli_` for the whole of a real, contiguous CPU tensor, with no large temporary."""
+    threshold, flat = _threshold(p), out.view(-1)
+    for where, units in uniforms_in_pieces(source.state, source.draw, len(flat)):
+        torch.lt(units, threshold, out=flat[where])
+    return out
 
 
 def _bernoulli(a: Arguments, source: PhiloxSource) -> Any:

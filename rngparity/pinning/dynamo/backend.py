@@ -19,6 +19,7 @@ from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
 from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.settings import refuse_seeding
+from rngparity.pinning.dynamo.single_graphs import function_wholly_in
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import count_draws, example
 from rngparity.tracing.kernels import default_generator, tensors_in
@@ -127,7 +128,10 @@ class PinningBackend:
         compiled = compile_graph(pinned.module, [*inputs, *states])
         devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
         state_devices = [state.device for state in states]
-        return CompiledGraph(module, pinned, compiled, state_devices, devices, self.is_borrowed, planner)
+        whole_of = None if planner else function_wholly_in(module)
+        return CompiledGraph(
+            module, pinned, compiled, state_devices, devices, self.is_borrowed, planner, whole_of
+        )
 
 
 def _configured(inner: Any, mode: Any, options: Any, dynamic: Any) -> Backend:

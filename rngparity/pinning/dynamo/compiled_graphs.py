@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from rngparity.pinning.common.rows.counts import RowCount
 from rngparity.pinning.common.rows.following import current_flow, unfollowed
 from rngparity.pinning.dynamo.graphs import PinnedGraph
 from rngparity.pinning.dynamo.row_plans import Planner
+from rngparity.pinning.dynamo.single_graphs import note_graph
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import line_of
 from rngparity.tracing.kernels import default_generator, state_bytes
@@ -58,6 +60,7 @@ class CompiledGraph:
         unchecked: The devices whose generators the first run must leave alone.
         is_borrowed: It is that of a part which the user has compiled, and is pinned for this call only.
         planner: It was compiled for a part of a batch.
+        whole_of: The function, if any, of which it is all that runs.
     """
 
     original: fx.GraphModule
@@ -67,6 +70,7 @@ class CompiledGraph:
     unchecked: list[torch.device]
     is_borrowed: bool
     planner: Planner | None
+    whole_of: CodeType | None
 
     def named_children(self) -> Any:
         return self.compiled.named_children()
@@ -75,6 +79,7 @@ class CompiledGraph:
         if torch._guards.active_fake_mode() is not None:
             return self._rehearse(args)
         note(self.pinned.summary)
+        note_graph(self.whole_of)
         for draw in self.pinned.summary.draws if self.is_borrowed and may_be_recomputed() else ():
             raise refusal(draw.op, draw.line, _COMPILED_AND_CHECKPOINTED)
         if self.pinned.streams == "philox":
@@ -131,9 +136,11 @@ class CompiledGraph:
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.
-        generators = list(map(default_generator, self.unchecked))
-        before = list(map(state_bytes, generators))
         with replaced(_local, "is_running", True):
+            if not self.unchecked:
+                return self.compiled(*args, *states)
+            generators = list(map(default_generator, self.unchecked))
+            before = list(map(state_bytes, generators))
             results = self.compiled(*args, *states)
         if list(map(state_bytes, generators)) != before:
             self._find_missed_draw(args, states, generators)
