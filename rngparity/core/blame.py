@@ -4,7 +4,7 @@ Every call into a program or an executor goes through `under_test`, which turns 
 Any other exception is therefore a bug of ours. Where they call back into us, `own_code` marks that as ours.
 """
 
-import traceback
+import dis
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,8 @@ _OURS = f"{_PACKAGE}/"
 _PROGRAMS_TO_CHECK = tuple(f"{_PACKAGE / name}/" for name in ("suite", "cli", "verification"))
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, StopIteration)
 """Torch's kernels raise none of these, so if one of our frames raised it, the bug is ours."""
+_SLIPS_OR_REFUSALS = (ArithmeticError, IndexError, TypeError, ValueError)
+"""These are ours too, unless we raised them on purpose or only handed the program's arguments on."""
 
 
 class Raised(Exception):
@@ -56,14 +58,24 @@ def own_code() -> Iterator[None]:
         raise HarnessError.of(error) from error
 
 
+def _is_our_slip(error: BaseException) -> bool:
+    origin = error.__traceback__
+    while origin is not None and origin.tb_next is not None:
+        origin = origin.tb_next
+    if origin is None or (code := origin.tb_frame.f_code).co_filename == __file__:
+        return False
+    if not is_harness(code.co_filename) or isinstance(error, RngParityError):
+        return False
+    is_meant = dis.opname[code.co_code[origin.tb_lasti]] in ("RAISE_VARARGS", "CALL_FUNCTION_EX")
+    return isinstance(error, _SLIPS) or (isinstance(error, _SLIPS_OR_REFUSALS) and not is_meant)
+
+
 def _bug_behind(error: BaseException | None) -> BaseException | None:
     """Compilers wrap what their callbacks raise, so the whole chain is searched."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
-        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-        began_in_harness = bool(files) and files[-1] != __file__ and is_harness(files[-1])
-        if isinstance(error, HarnessError) or (isinstance(error, _SLIPS) and began_in_harness):
+        if isinstance(error, HarnessError) or _is_our_slip(error):
             return error
         error = error.__cause__ or error.__context__
     return None

@@ -91,6 +91,22 @@ def test_whatever_an_executor_raises_stays_its_crash(error):
     assert "theirs" in outcome.crashes[0]
 
 
+@pytest.mark.parametrize(
+    ("target", "slip"),
+    [
+        ("rngparity.pinning.common.recipes.form_of", lambda call: ()),  # too few values to unpack
+        ("rngparity.pinning.common.recipes.nearest", lambda: None),  # called with too many arguments
+    ],
+)
+def test_a_slip_inside_a_pin_is_not_the_executors_crash(monkeypatch, target, slip):
+    monkeypatch.setattr(target, slip)
+    report = rngparity.check(
+        lambda x: torch.dropout(x, 0.5, True), X, executors=["eager+pin_philox"], properties=["replay"]
+    )
+    outcome = report.outcome("eager+pin_philox", "replay")
+    assert outcome.crashes == () and "a bug in rngparity" in outcome.harness_bugs[0]
+
+
 def test_a_worker_tells_a_bug_from_a_death_and_starts_anew_after_either():
     def call(task):
         return worker.call(pickle.dumps(task), print, None)
