@@ -41,7 +41,7 @@ NAMES = {
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
         config.use_numpy_random_stream convert_frame._compile convert_frame.compile_lock eval_frame._stance
         eval_frame._callback_from_stance guards.install_guard trace_rules.lookup_inner
-        variables.SkipFunctionVariable config.skip_nnmodule_hook_guards
+        variables.SkipFunctionVariable config.skip_nnmodule_hook_guards config.specialize_float
         eval_frame.skip_code guards.profile_guard_manager output_graph.OutputGraph.call_user_compiler
         symbolic_convert.InstructionTranslator.current_tx trace_rules.check_file utils.numpy_to_tensor_wrapper
         utils.run_node variables.builder.wrap_to_fake_tensor_and_record

@@ -221,7 +221,8 @@ class PinnedFunction:
         return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
     def _run_in_dynamo(self, args: Any, kwargs: Any) -> Any:
-        with around_compiles(partial(pinning_settings, _pins)), pinning_compiled_parts(self._streams):
+        settings = partial(pinning_settings, _pins, constant_floats=self._run is not self._own)
+        with around_compiles(settings), pinning_compiled_parts(self._streams):
             try:
                 return self._run(*args, **kwargs)
             except BackendCompilerFailed as failure:

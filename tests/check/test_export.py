@@ -100,3 +100,16 @@ def test_a_detached_alias_of_a_captured_weight_raises_no_alarm():
         try_mends=False,
     )
     assert not report.findings, report
+
+
+@pytest.mark.parametrize("streams", ["eager", "philox"])
+def test_a_pin_takes_a_rate_that_varies(streams):
+    def fn(x, rate):
+        return F.dropout(x, rate)
+
+    pinned, expected = (rngparity.pin(fn, executor, streams) for executor in ("export", "eager"))
+    for rate in 0.1, 0.2, 0.3:
+        with rngparity.guard(0) as guard:
+            actual = pinned(X, rate)
+            guard.rewind()
+            torch.testing.assert_close(actual, expected(X, rate))

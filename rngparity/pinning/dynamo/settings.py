@@ -50,14 +50,19 @@ def _example(run_node: Any, tracer: Any, node: fx.Node, args: Any, kwargs: Any, 
 
 
 @contextmanager
-def pinning_settings(pins: int) -> Iterator[None]:
-    """`pins` is how many pinned functions Dynamo has been given."""
+def pinning_settings(pins: int, *, constant_floats: bool) -> Iterator[None]:
+    """`pins` is how many pinned functions Dynamo has been given.
+
+    Args:
+        constant_floats: Recompile for a float that varies. Only AOTAutograd can ask for that as it needs it.
+    """
     config = torch._dynamo.config
     # After a graph break all pins share the program's code objects, so each brings an allowance of its own.
     limit = config.recompile_limit
     limit = min(limit * (pins + 1), max(limit, config.accumulated_recompile_limit))
     changes = config.patch(
         recompile_limit=limit,
+        specialize_float=constant_floats or config.specialize_float,
         use_numpy_random_stream=True,  # or else NumPy's draws would become torch's
         skip_nnmodule_hook_guards=False,  # or else a hook that is added later would never run
     )
