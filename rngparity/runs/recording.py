@@ -104,7 +104,8 @@ class RunRecording:
         from rngparity.runs.capture.recorder import StepRecorder
 
         self.recorder = StepRecorder(self._writer, self._generators)
-        self._stack.enter_context(Hooks(self.recorder, self._check_if_due).installed())
+        on_call = None if self._check_step is None else self._check_if_due
+        self._stack.enter_context(Hooks(self.recorder, on_call).installed())
 
     def _check_if_due(self, call: "ModelCall") -> None:
         if self._check_step is None or self.recorder is None:

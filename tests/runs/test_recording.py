@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -12,9 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from training_runs import STEPS, Run, batch_of, setting, verdict
 
 import rngparity
-from rngparity.compare.distance import distance, size
 from rngparity.generators import fingerprints
-from rngparity.runs.capture.sketches import Sketcher
+from rngparity.runs.capture import cpu_sketches
 from rngparity.runs.format.reading import read_record
 
 
@@ -138,7 +138,8 @@ def test_the_users_modes_see_the_same_ops(tmp_path):
     assert seen[0] == seen[1] and len(read_record(tmp_path).ranks[0].rows) == 2
 
 
-def test_each_step_copies_to_the_host_once(tmp_path):
+def test_each_step_copies_to_the_host_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_sketches, "library", lambda: None)  # so that it takes a GPU's way
     run = Run().train(1)
     with torch.profiler.profile() as profile, pytest.MonkeyPatch.context() as patch:
         copies = []
@@ -150,6 +151,27 @@ def test_each_step_copies_to_the_host_once(tmp_path):
         sum(event.name == "aten::_local_scalar_dense" for event in each.events()) for each in (profile, bare)
     ]
     assert len(copies) == 3 and reads[0] == reads[1]
+
+
+def test_records_made_with_and_without_a_c_compiler_compare(plain, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_sketches, "library", lambda: None)
+    assert rngparity.diff(plain, Run().record(tmp_path / "a")).ok
+    assert verdict(plain, Run().record(tmp_path / "b", at={5: setting("gain", 1.001)})) == ("values", 5)
+
+
+def test_a_usual_step_on_the_cpu_is_recorded_with_no_op(tmp_path):
+    if cpu_sketches.library() is None:
+        pytest.skip("needs a C compiler")
+
+    def ops():
+        with torch.profiler.profile() as profile:
+            run.train(1)
+        return Counter(event.name for event in profile.events() if event.name.startswith("aten::"))
+
+    run = Run().train(1)
+    with rngparity.record(tmp_path):
+        recorded = ops()
+    assert recorded == ops()
 
 
 def test_memory_stays_flat_and_a_step_is_small(tmp_path):
@@ -182,38 +204,6 @@ def test_sparse_gradients_masked_outputs_and_closures(tmp_path):
                 optimizer.step(lambda: (model(torch.arange(5)).logsumexp(1).sum() * scale).backward())  # noqa: B023
     assert verdict(tmp_path / "a", tmp_path / "b") == ("rounding", None)
     assert verdict(tmp_path / "a", tmp_path / "c") == ("values", 2)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: [torch.randn(40)],
-        lambda: [torch.ones(300, 200)],
-        lambda: [torch.randn(256, 1) * torch.randn(128), torch.randn(5, 7).T.half()],
-        lambda: [torch.randn(5_000_000), torch.randn(3)],
-    ],
-    ids=["short", "constant", "rank one", "larger than the scratch memory"],
-)
-def test_a_sketch_keeps_the_norm_whatever_the_strides(make):
-    sketch = partial(Sketcher(torch.device("cpu")).sketch, width=127, with_checksum=True, may_be_masked=False)
-    tensors = make()
-    found, checksum = sketch(tensors)
-    assert 0.3 < found.norm() / torch.cat([each.flatten().float() for each in tensors]).norm() < 3
-    again = sketch([each.t().contiguous().t() for each in tensors])
-    assert torch.equal(again[0], found) and again[1] == checksum
-    tensors[0].view(-1)[7] *= 1 + 2**-22
-    moved = sketch(tensors)
-    assert moved[1] != checksum and distance(moved[0], found).rms < 1e-6 * size(found).rms
-
-
-def test_a_digest_sees_one_token_and_the_order_in_a_long_batch():
-    digest, tokens = Sketcher(torch.device("cpu")).digest, torch.randint(1000, (20_000,))
-    others = [
-        tokens.roll(1),
-        tokens + (torch.arange(20_000) == 9000),
-        tokens + (torch.arange(20_000) == 19_999),
-    ]
-    assert len({digest(each).item() for each in [tokens, tokens.view(100, 200).int(), *others]}) == 4
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.trace")

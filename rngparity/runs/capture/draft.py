@@ -1,121 +1,159 @@
 """A row while its update is under way. Its tensors stay on their device until it is finished."""
 
+import ctypes
+import io
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.runs.capture.graphs import FLOAT32_EPSILON, epsilon_of
-from rngparity.runs.capture.sketches import Sketcher, all_readable, readable
+from rngparity.runs.capture import cpu_sketches
+from rngparity.runs.capture.graphs import epsilon_of
+from rngparity.runs.capture.sketches import Sketcher
 from rngparity.runs.capture.states import TorchStates, other_states
-from rngparity.runs.format.rows import LISTED_TENSORS, PRIVATE, ROW, digest
+from rngparity.runs.capture.tensors import addresses_of, all_readable, first_elements, readable
+from rngparity.runs.format.rows import CUDA, LISTED_TENSORS, PRIVATE, ROW, TORCH, digest
 
 States = tuple[TorchStates, list[int]]
-Enter = Callable[[Any], None]
+Value = Tensor | bytes
+"""A result on its device, or its bytes."""
+Enter = Callable[[str, bytes, Any], None]
+"""Is given a field, a value for it, and a place within it."""
 
 _MOST_WAITING = 4096  # keeps memory flat in a loop that calls the model and never steps
+_FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 _MIXER = 0x9E3779B97F4A7C15
+_SLICES = {
+    name: slice(start, start + kind.itemsize) for name, (kind, start, *_) in dict(ROW.fields or {}).items()
+}
+_WIDTHS = {name: ROW[name].shape[0] for name in _SLICES if ROW[name].shape}
+
+
+class _Row(ctypes.Structure):
+    """`ROW`, whose fields are many times quicker to set than those of NumPy's scalars."""
+
+    _layout_, _pack_ = "ms", 1
+    _fields_ = tuple((name, np.ctypeslib.as_ctypes_type(ROW[name])) for name in _SLICES)
 
 
 def shapes_of(tensors: Iterable[Tensor], earlier: int = 0) -> int:
-    return digest(repr((earlier, [tensor.numel() for tensor in tensors])).encode())
+    return _digest_of_lengths(earlier, *map(Tensor.numel, tensors))
+
+
+@lru_cache(64)
+def _digest_of_lengths(earlier: int, *lengths: int) -> int:
+    return digest(repr((earlier, list(lengths))).encode())
+
+
+class Sketchers:
+    """One for each device. `cpu` is None where its C cannot be built."""
+
+    def __init__(self) -> None:
+        loaded = cpu_sketches.library()
+        self.cpu = None if loaded is None else cpu_sketches.CpuSketcher(loaded)
+        self._by_torch = cache(Sketcher)
+
+    def of(self, tensor: Tensor) -> Sketcher | cpu_sketches.CpuSketcher:
+        return self.cpu if self.cpu is not None and tensor.is_cpu else self._by_torch(tensor.device)
 
 
 class RowDraft:
-    """Made at the update's entry, whose generator states it takes unless `entry` has earlier ones.
+    """Made at the update's entry, whose generator states are `entry`.
 
     Attributes:
-        row: A structured scalar of `ROW`.
+        row: Has the fields of `ROW` as attributes.
         exit: The states at its end, once it is finished.
     """
 
-    def __init__(
-        self,
-        sketcher_for: Callable[[torch.device], Sketcher],
-        private: Sequence[object],
-        entry: States | None = None,
-    ) -> None:
-        self.row: Any = np.zeros(1, ROW)[0]
-        self.row["epsilon"] = FLOAT32_EPSILON
+    def __init__(self, sketchers: Sketchers, private: Sequence[object], entry: States) -> None:
+        self.row: Any = _Row()
         self.exit: States | None = None
-        self._sketcher_for, self._private = sketcher_for, private
-        self._entry, self._other_entries = entry or (TorchStates.now(), other_states(private))
+        self._bytes = memoryview(self.row).cast("B")
+        self._sketchers, self._private = sketchers, private
+        self._entry, self._other_entries = entry
         self._seeded: TorchStates | None = None
-        self._waiting: list[tuple[str, Tensor, Enter]] = []
+        self._waiting: list[tuple[str, Value, Enter, int | None]] = []
 
     def note_epsilon(self, epsilon: float) -> None:
-        self.row["epsilon"] = max(self.row["epsilon"], epsilon)
+        if epsilon > self.row.epsilon:
+            self.row.epsilon = epsilon
 
     def note_seeding(self, seeded: TorchStates) -> None:
         self._seeded = seeded
 
     def note_draws_since(self, earlier: TorchStates) -> None:
         """Those between two updates make the batch, as a diffusion model's noise does."""
-        self.row["used_before_entry"][:2] = self._entry.moved_since(earlier)
+        self.row.used_before_entry[:2] = self._entry.moved_since(earlier)
 
-    def note_forward_draws(self) -> None:
-        used = self.row["used_in_forward"]
-        if not used[:2].any():
-            used[:2] = TorchStates.now().moved_since(self._seeded or self._entry)
+    def note_forward_draws(self, now: TorchStates | None = None) -> None:
+        used = self.row.used_in_forward
+        if not (used[TORCH] or used[CUDA]):
+            used[:2] = (now or TorchStates.now()).moved_since(self._seeded or self._entry)
 
     def forget(self, *fields: str) -> None:
         self._waiting = [each for each in self._waiting if each[0] not in fields]
         for field in fields:
-            self.row[field] = 0
+            self._bytes[_SLICES[field]] = bytes(ROW[field].itemsize)
 
     def add_batch(self, tensors: Sequence[Tensor]) -> None:
+        row, floats = self.row, []
         for tensor in tensors:
-            field = "float_digest" if tensor.is_floating_point() else "integer_digest"
-            enter = partial(self._enter_digest, field, int(self.row["batch_tensors"]))
-            self._later(field, self._sketcher_for(tensor.device).digest(tensor), enter)
-            self.row["batch_tensors"] += 1
-            self.row["batch_elements"] += tensor.numel()
-        self._add_sketch("batch", [each for each in tensors if each.is_floating_point()], may_be_masked=True)
+            field = "integer_digest"
+            if tensor.is_floating_point():
+                field = "float_digest"
+                floats.append(tensor)
+            self._later(
+                field, self._sketchers.of(tensor).digest(tensor), self._enter_digest, row.batch_tensors
+            )
+            row.batch_tensors += 1
+            row.batch_elements += tensor.numel()
+        self._add_sketch("batch", floats, may_be_masked=True)
 
     def add_outputs(self, tensors: Sequence[Tensor]) -> None:
-        self.row["output_shapes"] = shapes_of(tensors, int(self.row["output_shapes"]))
-        self.row["output_elements"] += sum(tensor.numel() for tensor in tensors)
-        self.note_epsilon(epsilon_of(tensor.dtype for tensor in tensors))
+        self.row.output_shapes = shapes_of(tensors, self.row.output_shapes)
+        self.row.output_elements += sum(map(Tensor.numel, tensors))
+        self.note_epsilon(epsilon_of([tensor.dtype for tensor in tensors]))
         self._add_sketch("outputs", tensors, "output_checksum", may_be_masked=True)
 
     def add_buffers(self, tensors: Sequence[Tensor]) -> None:
-        self.row["buffer_shapes"] = shapes_of(tensors, int(self.row["buffer_shapes"]))
+        self.row.buffer_shapes = shapes_of(tensors, self.row.buffer_shapes)
         self._add_sketch("buffers", tensors, may_be_masked=True)
 
-    def add_state(self, field: str | None, tensors: Sequence[Tensor], checksum: str | None = None) -> None:
-        """Sketch weights, gradients or moments. One that cannot be read leaves the row incomplete."""
-        found = all_readable(tensors)
-        if len(found) < len(tensors) and field is not None:
-            self.row["is_incomplete"] = True
-        self._add_sketch(field, found, checksum)
+    def add_state(
+        self,
+        field: str | None,
+        tensors: Sequence[Tensor],
+        checksum: str | None = None,
+        most: int | None = None,
+    ) -> None:
+        """Sketch weights, gradients or moments, or the first `most` elements of each."""
+        self._add_sketch(field, tensors, checksum, most=most)
 
     def add_number(self, field: str, value: Any, column: int | None = None) -> None:
-        def enter(number: Any) -> None:
-            if column is None:
-                self.row[field] += number
-            else:
-                self.row[field][column] += number
-
         if not isinstance(value, Tensor):
-            enter(value)
+            self._add_to(field, value, column)
+        elif (addresses := addresses_of([value], torch.float32)) and value.numel() == 1:
+            self._add_to(field, ctypes.c_float.from_address(addresses[0]).value, column)
         elif (plain := readable(value)) is not None:
-            self._later(field, plain.sum(dtype=torch.float32), lambda values: enter(values[0]))
+            dtype = torch.float64 if plain.dtype is torch.float64 else torch.float32
+            self._later(field, plain.sum(dtype=dtype), self._enter_number, column)
 
     def finished(self) -> bytes:
         row = self.row
         self.exit = now, others = TorchStates.now(), other_states(self._private)
-        row["entry"][: PRIVATE + 1] = [*self._entry.columns(now), *self._other_entries]
-        row["exit"][: PRIVATE + 1] = [*now.columns(self._entry), *others]
+        row.entry[: PRIVATE + 1] = [*self._entry.columns(now), *self._other_entries]
+        row.exit[: PRIVATE + 1] = [*now.columns(self._entry), *others]
         moved = [a != b for a, b in zip(others, self._other_entries, strict=True)]
-        row["used"][: PRIVATE + 1] = [*now.moved_since(self._seeded or self._entry), *moved]
-        row["used"] |= row["used_in_forward"]
+        used = [*now.moved_since(self._seeded or self._entry), *moved, False]
+        row.used[:] = [a or b for a, b in zip(used, row.used_in_forward[:], strict=True)]
+        row.epsilon = row.epsilon or _FLOAT32_EPSILON
         if self._seeded is not None:
-            row["seeded"][:2] = self._seeded.columns(now)
+            row.seeded[:2] = self._seeded.columns(now)
         self._fetch()
-        return bytes(row.tobytes())
+        return self._bytes.tobytes()
 
     def _add_sketch(
         self,
@@ -124,49 +162,78 @@ class RowDraft:
         checksum: str | None = None,
         *,
         may_be_masked: bool = False,
+        most: int | None = None,
     ) -> None:
-        by_device: dict[torch.device, list[Tensor]] = {}
-        for tensor in tensors:
-            by_device.setdefault(tensor.device, []).append(tensor)
-        for device, own in by_device.items():
-            sketch, bits = self._sketcher_for(device).sketch(
-                own, ROW[field or "batch"].shape[0], with_checksum=bool(checksum), may_be_masked=may_be_masked
-            )
+        """A tensor that cannot be read leaves the row incomplete."""
+        if not tensors:
+            return
+        width, cpu = _WIDTHS[field or "batch"], self._sketchers.cpu
+        results: list[tuple[Value, Value | None]]
+        if cpu and (result := cpu.sketch_in_place(tensors, width, may_be_masked=may_be_masked, most=most)):
+            results = [result]
+        else:
+            found = all_readable(tensors)
+            self.row.is_incomplete |= len(found) < len(tensors) and field is not None
+            by_device: dict[torch.device, list[Tensor]] = {}
+            for tensor in found:
+                own = by_device.setdefault(tensor.device, [])
+                own.append(tensor if most is None else first_elements(tensor, most))
+            results = [
+                self._sketchers.of(own[0]).sketch(
+                    own, width, with_checksum=bool(checksum), may_be_masked=may_be_masked
+                )
+                for own in by_device.values()
+            ]
+        for sketch, bits in results:
             if field is not None:
-                self._later(field, sketch, partial(self._enter_sketch, field))
+                self._later(field, sketch, self._enter_sketch)
             if checksum is not None and bits is not None:
-                self._later(checksum, bits, partial(self._mix, checksum))
+                self._later(checksum, bits, self._enter_digest)
 
-    def _enter_sketch(self, field: str, values: Any) -> None:
+    def _enter_sketch(self, field: str, sketch: bytes, _: None) -> None:
         """What came earlier moves by one place, so that the order of micro-batches counts."""
-        earlier = self.row[field]
-        self.row[field] = np.roll(earlier, 1) + values if np.count_nonzero(earlier) else values
+        place = self._bytes[_SLICES[field]]
+        if place.tobytes() != bytes(len(sketch)):
+            with np.errstate(all="ignore"):  # a run that overflows is recorded as it is
+                earlier = np.frombuffer(place, np.float32)
+                sketch = (np.roll(earlier, 1) + np.frombuffer(sketch, np.float32)).tobytes()
+        place[:] = sketch
 
-    def _enter_digest(self, field: str, position: int, values: Any) -> None:
-        self._mix(field, values)
-        if position < LISTED_TENSORS:
-            self.row["batch_digests"][position] = int.from_bytes(values.tobytes(), "little")
+    def _enter_digest(self, field: str, data: bytes, position: int | None) -> None:
+        number = int.from_bytes(data, "little")
+        setattr(self.row, field, getattr(self.row, field) * _MIXER + number)  # ctypes keeps the low bits
+        if position is not None and position < LISTED_TENSORS:
+            self.row.batch_digests[position] = number
 
-    def _mix(self, field: str, values: Any) -> None:
-        mixed = int(self.row[field]) * _MIXER + int.from_bytes(values.tobytes(), "little")
-        self.row[field] = mixed % 256 ** ROW[field].itemsize
+    def _enter_number(self, field: str, data: bytes, column: int | None) -> None:
+        self._add_to(field, memoryview(data).cast("f" if len(data) == 4 else "d")[0], column)
 
-    def _later(self, field: str, tensor: Tensor, enter: Enter) -> None:
-        """Integers travel as the bits of floats, so that one copy brings everything."""
-        flat = tensor if tensor.dim() else tensor.view(1)
-        self._waiting.append(
-            (field, flat if flat.dtype is torch.float32 else flat.view(torch.float32), enter)
-        )
+    def _add_to(self, field: str, number: float, column: int | None) -> None:
+        if column is None:
+            setattr(self.row, field, getattr(self.row, field) + number)
+        else:
+            getattr(self.row, field)[column] += number
+
+    def _later(self, field: str, value: Value, enter: Enter, place: int | None = None) -> None:
+        """Values are entered in the order in which they came, whatever their devices."""
+        if isinstance(value, bytes) and not self._waiting:
+            enter(field, value, place)
+            return
+        self._waiting.append((field, value, enter, place))
         if len(self._waiting) > _MOST_WAITING:
             self._fetch()
 
     def _fetch(self) -> None:
-        """The one wait for each device."""
+        """The one wait for each device. All travel as the bits of floats, so that one copy brings them."""
         waiting, self._waiting = self._waiting, []
-        for device in dict.fromkeys(tensor.device for _, tensor, _ in waiting):
-            own = [(tensor, enter) for _, tensor, enter in waiting if tensor.device == device]
-            values, start = torch.cat([tensor for tensor, _ in own]).cpu().numpy(), 0
-            with np.errstate(all="ignore"):  # a run that overflows is recorded as it is
-                for tensor, enter in own:
-                    enter(values[start : start + tensor.numel()])
-                    start += tensor.numel()
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for _, value, _, _ in waiting:
+            if isinstance(value, Tensor):
+                by_device.setdefault(value.device, []).append(value.view(-1).view(torch.float32))
+        fetched = {
+            device: io.BytesIO(torch.cat(own).cpu().numpy().tobytes()) for device, own in by_device.items()
+        }
+        for field, value, enter, place in waiting:
+            enter(
+                field, value if isinstance(value, bytes) else fetched[value.device].read(value.nbytes), place
+            )

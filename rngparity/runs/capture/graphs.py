@@ -7,13 +7,13 @@ reaches the parameters that lie behind the kink, and no others.
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 _TF32_EPSILON = 2.0**-10
 _KINKS = re.compile(
     r"relu|threshold|hard|shrink|clamp|maxpool|topk|sort|median|kthvalue|where|margin|l1loss|gridsampler"
@@ -24,8 +24,13 @@ _USES_CUDNN = re.compile("conv|rnn", re.IGNORECASE)
 
 
 def epsilon_of(dtypes: Iterable[torch.dtype]) -> float:
-    """That of the coarsest. A sketch is in float32, so float64 counts as that."""
-    return max([FLOAT32_EPSILON, *(torch.finfo(each).eps for each in set(dtypes) if each.is_floating_point)])
+    """That of the coarsest, or 0 if none rounds."""
+    return max(map(_epsilon, set(dtypes)), default=0.0)
+
+
+@cache
+def _epsilon(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
 
 
 def _children(node: Any) -> list[Any]:
@@ -53,7 +58,7 @@ class GraphSurvey:
     """What all the graphs that it was given have shown. Compiled code and custom functions are opaque."""
 
     def __init__(self) -> None:
-        self.epsilon = FLOAT32_EPSILON
+        self.epsilon = 0.0
         self._has_kinks = self._is_opaque = False
         self._behind_all: dict[int, bool] = {}  # by the id of each parameter
         self._behind_none: dict[int, bool] = {}

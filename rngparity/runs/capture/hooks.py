@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from rngparity.compat.imports import AfterImport
 from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import is_harness
+from rngparity.runs.capture.module_calls import set_module_call
 from rngparity.runs.capture.recorder import ModelCall, StepRecorder
 
 OnCall = Callable[[ModelCall], None]
@@ -45,12 +46,12 @@ def _frames() -> Iterator[FrameType]:
 class Hooks:
     """Tells the recorder what the thread that made it does. `on_call` is told of each model call first."""
 
-    def __init__(self, recorder: StepRecorder, on_call: OnCall) -> None:
+    def __init__(self, recorder: StepRecorder, on_call: OnCall | None) -> None:
         self._recorder, self._on_call = recorder, on_call
         self._thread = threading.get_ident()
         self._is_inside = self._is_in_backward = self._is_aside = self._has_compiled = False
-        self._module_patch = ExitStack()
-        self._is_patched = False
+        self._original_call: Callable[..., Any] | None = None  # while modules are patched
+        self._watched_call = lru_cache(1)(self._watching_calls)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -70,10 +71,16 @@ class Hooks:
             yield
 
     def _patch_modules(self) -> None:
-        if self._is_patched:
-            return
-        original = nn.Module.__call__
+        if self._original_call is None:
+            self._original_call = nn.Module.__call__
+            set_module_call(self._watched_call(self._original_call))
 
+    def _unpatch_modules(self) -> None:
+        if self._original_call is not None:
+            set_module_call(self._original_call)
+            self._original_call = None
+
+    def _watching_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not self._is_outermost():  # Thunder reads this very function
                 return original(module, *args, **kwargs)
@@ -82,12 +89,7 @@ class Hooks:
             return results[0]
 
         eval_frame.skip_code(call.__code__)
-        self._module_patch.enter_context(replaced(nn.Module, "__call__", call))
-        self._is_patched = True
-
-    def _unpatch_modules(self) -> None:
-        self._module_patch.close()
-        self._is_patched = False
+        return call
 
     def _is_outermost(self) -> bool:
         return not self._is_inside and threading.get_ident() == self._thread and not torch.jit.is_tracing()
@@ -108,8 +110,9 @@ class Hooks:
         with self._inside():
             is_model = recorder.writer.is_open and recorder.is_model(call)
             if is_model:
-                with replaced(self, "_is_aside", True):
-                    self._on_call(call)
+                if self._on_call is not None:
+                    with replaced(self, "_is_aside", True):
+                        self._on_call(call)
                 devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
                 recorder.enter_call(call, [torch.get_autocast_dtype(device) for device in devices])
                 updates = recorder.writer.rows

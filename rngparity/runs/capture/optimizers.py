@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rngparity.runs.capture.sketches import all_readable
 from rngparity.runs.format.rows import SETTINGS
 
 _MOST_READ_WHOLE, _SAMPLED, _SAMPLE_LENGTH = 2**15, 3, 1024
@@ -18,30 +17,32 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def moments_of(optimizer: Optimizer) -> tuple[list[Tensor], list[Tensor]]:
+def moments_of(
+    optimizer: Optimizer, parameters: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor], int | None]:
     """Each parameter's first tensor of state, and the others, which may be of quite another size.
 
     Of a large model it is a sample, which only explains a difference that the update itself shows.
+    The last result is then how many elements to read of each.
     """
     first: list[Tensor] = []
     others: list[Tensor] = []
-    parameters = parameters_of(optimizer)
-    is_large = sum(each.numel() for each in parameters) > _MOST_READ_WHOLE
+    is_large = sum(map(Tensor.numel, parameters)) > _MOST_READ_WHOLE
     for parameter in parameters[:: -(len(parameters) // _SAMPLED + 1)] if is_large else parameters:
         state = optimizer.state.get(parameter, {})
         found = [state[name] for name in sorted(state, key=str) if name != "step"]
         found = [each for each in found if isinstance(each, Tensor) and each.is_floating_point()]
-        if is_large:
-            found = [each.reshape(-1)[:_SAMPLE_LENGTH] for each in all_readable(found)]
         first += found[:1]
         others += found[1:]
-    return first, others
+    return first, others, _SAMPLE_LENGTH if is_large else None
 
 
-def counter_of(optimizer: Optimizer) -> Any:
+def counter_of(optimizer: Optimizer, parameters: list[Tensor]) -> Any:
     """How often the optimizer says that it has stepped: a number or a tensor."""
-    states = (optimizer.state.get(parameter, {}) for parameter in parameters_of(optimizer))
-    return next((state["step"] for state in states if "step" in state), 0)
+    for parameter in parameters:
+        if "step" in (state := optimizer.state.get(parameter, {})):
+            return state["step"]
+    return 0
 
 
 def settings_of(optimizer: Optimizer) -> Iterator[tuple[int, Any]]:
@@ -51,7 +52,7 @@ def settings_of(optimizer: Optimizer) -> Iterator[tuple[int, Any]]:
         if group.get("decoupled_weight_decay") is False:  # this alone tells Adam from AdamW
             values["coupled_weight_decay"] = group.get("weight_decay")
         for column, name in enumerate(SETTINGS):
-            if isinstance(value := values.get(name), int | float | Tensor):
+            if (value := values.get(name)) is not None and isinstance(value, (int, float, Tensor)):
                 yield column, value / position
 
 

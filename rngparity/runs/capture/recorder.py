@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 import torch
@@ -13,15 +13,16 @@ from torch.optim import SGD, Optimizer
 
 from rngparity.core.trees import tensors_of
 from rngparity.runs.capture import optimizers
-from rngparity.runs.capture.draft import RowDraft, States, shapes_of
+from rngparity.runs.capture.draft import RowDraft, Sketchers, States, shapes_of
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
-from rngparity.runs.capture.sketches import Sketcher, all_readable, readable, unobserved
-from rngparity.runs.capture.states import TorchStates, key_state
+from rngparity.runs.capture.states import TorchStates, key_state, other_states
+from rngparity.runs.capture.tensors import all_readable, call_unobserved, readable, stored_parts
 from rngparity.runs.format.files import RecordWriter
 from rngparity.runs.format.rows import KEY, digest
 
 P = ParamSpec("P")
 
+_DATA = Tensor, Mapping, Sequence
 _MOST_PLACES = 16
 _LARGEST_BUFFER = 2**16  # larger ones are masks and tables, which training does not change
 
@@ -50,8 +51,7 @@ def _harmless(
     def guarded(self: "StepRecorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
         if self.writer.is_open:
             try:
-                with unobserved():
-                    method(self, *args, **kwargs)
+                call_unobserved(method, self, *args, **kwargs)
             except Exception as error:
                 self.writer.close(error)
 
@@ -63,9 +63,19 @@ def _parameters(module: nn.Module) -> Iterator[nn.Parameter]:
     return (parameter for _, parameter in nn.Module.named_parameters(module))
 
 
+def _tensors_in(values: list[Any]) -> list[Tensor]:
+    """Most often they are all tensors, and need no walk."""
+    return values if all(isinstance(each, Tensor) for each in values) else tensors_of(values)
+
+
+@lru_cache(16)
+def _digest_of_name(name: str) -> int:
+    return digest(name.encode())
+
+
 def _is_data(argument: Any) -> bool:
     """A function may also be given its trainer, whose tensors are no batch."""
-    return isinstance(argument, Tensor | Mapping | Sequence) or dataclasses.is_dataclass(argument)
+    return isinstance(argument, _DATA) or dataclasses.is_dataclass(argument)
 
 
 class _Pass(NamedTuple):
@@ -93,7 +103,7 @@ class StepRecorder:
         self.counter = optimizers.StepCounter()
         self.is_marking = False
         self._marks = 0
-        self._sketcher_for = cache(Sketcher)
+        self._sketchers = Sketchers()
         self._draft: RowDraft | None = None
         self._last_exit: States | None = None
         self._updating: Optimizer | None = None
@@ -114,11 +124,14 @@ class StepRecorder:
     def is_model(self, call: ModelCall) -> bool:
         """Whether the call is a part of the step, unlike a validation pass or an image transform."""
         if not isinstance(call.callee, nn.Module):
-            is_update = self._draft and self._draft.row["backwards"] and not (call.args or call.kwargs)
+            is_update = self._draft and self._draft.row.backwards and not (call.args or call.kwargs)
             return self.is_marking or (torch.is_grad_enabled() and not is_update)
-        if next(_parameters(call.callee), None) is None:
+        parameters = _parameters(call.callee)
+        if (first := next(parameters, None)) is None:
             return False
-        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in _parameters(call.callee))
+        is_trained = torch.is_grad_enabled() and (
+            first.requires_grad or any(each.requires_grad for each in parameters)
+        )
         self._follows_module |= not is_trained
         return self.is_marking or is_trained
 
@@ -126,61 +139,62 @@ class StepRecorder:
     def enter_call(self, call: ModelCall, autocast: Sequence[torch.dtype]) -> None:
         is_evaluating = not getattr(call.callee, "training", True)
         arguments = [*call.args, *(call.kwargs[name] for name in sorted(call.kwargs))]
-        given = tensors_of([each for each in arguments if _is_data(each) or not call.is_function])
+        given = _tensors_in([each for each in arguments if _is_data(each) or not call.is_function])
         if self._is_evaluating and not is_evaluating and not any(each.grad_fn for each in given):
             self._draft = None  # that was a validation pass with gradients left on
         self._is_evaluating = is_evaluating and (self._draft is None or self._is_evaluating)
-        draft = self._open()
+        now = TorchStates.now()
+        draft = self._open(now)
         row, key = draft.row, key_state()
-        self._pass = _Pass((TorchStates.now(), key), int(row["backwards"]), list(map(weakref.ref, given)))
-        row["calls"] += 1
-        row["through_function"] |= call.is_function
-        row["follows_module"] |= self._follows_module
-        row["entry"][KEY] = row["entry"][KEY] or key
+        self._pass = _Pass((now, key), row.backwards, list(map(weakref.ref, given)))
+        row.calls += 1
+        row.through_function |= call.is_function
+        row.follows_module |= self._follows_module
+        row.entry[KEY] = row.entry[KEY] or key
         draft.note_epsilon(epsilon_of(autocast))
         if isinstance(call.callee, nn.Module):
             inner = getattr(call.callee, "_orig_mod", call.callee)
-            row["is_data_parallel"] |= isinstance(inner, nn.parallel.DistributedDataParallel)
+            row.is_data_parallel |= isinstance(inner, nn.parallel.DistributedDataParallel)
             if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
                 draft.add_state(
                     None, [p for p in _parameters(inner) if not p.requires_grad], "frozen_checksum"
                 )
-            if not row["backwards"]:
+            if not row.backwards:
                 self._add_buffers(inner)
         self._add_batch(given)
 
     @_harmless
-    def leave_call(self, result: Any) -> None:
-        draft = self._open()
-        if not draft.row["backwards"]:
-            draft.note_forward_draws()  # now, in case the caller puts the state back
-        if (ended := self._pass) is not None and ended.place != (TorchStates.now(), key := key_state()):
-            draft.row["used_in_forward"][KEY] |= key != ended.place[1]
+    def leave_call(self, results: list[Any]) -> None:
+        draft, now = self._open(), TorchStates.now()
+        if not draft.row.backwards:
+            draft.note_forward_draws(now)  # now, in case the caller puts the state back
+        if (ended := self._pass) is not None and ended.place != (now, key := key_state()):
+            draft.row.used_in_forward[KEY] |= key != ended.place[1]
             self._first_drawing_pass = self._first_drawing_pass or ended
-            draft.row["repeats_a_pass"] |= ended.repeats(self._first_drawing_pass)
-        outputs = all_readable(each for each in tensors_of(result) if each.requires_grad or self.is_marking)
+            draft.row.repeats_a_pass |= ended.repeats(self._first_drawing_pass)
+        outputs = all_readable(each for each in _tensors_in(results) if each.requires_grad or self.is_marking)
         if outputs:
             draft.add_outputs(outputs)
-        storages = (each.untyped_storage() for each in outputs)
+        storages = (each.untyped_storage() for each in outputs if not each.is_sparse)
         self._made.update(each for each in storages if not any(each is given for given in self._given))
         self._given = []
 
     @_harmless
     def note_compiled(self) -> None:
         if self._draft is not None:
-            self._draft.row["is_compiled"] = True
+            self._draft.row.is_compiled = True
 
     @_harmless
     def note_backward(self, losses: Sequence[Any]) -> None:
         if self._draft is None:  # no model was seen, so the step began at some time after the last
-            self._draft = RowDraft(self._sketcher_for, self._private, self._last_exit)
+            self._draft = RowDraft(self._sketchers, self._private, self._last_exit or self._states())
             if self._seeded_since_exit is not None:
                 self._draft.note_seeding(self._seeded_since_exit)
         draft, self._is_evaluating = self._draft, False
         losses = [each for each in losses if isinstance(each, Tensor)]
-        if not draft.row["backwards"]:
+        if not draft.row.backwards:
             draft.note_forward_draws()
-        draft.row["backwards"] += 1
+        draft.row.backwards += 1
         for loss in losses:
             draft.add_number("loss", loss)
         self._backwards += 1
@@ -205,19 +219,20 @@ class StepRecorder:
         """An optimizer that wraps another calls this twice: the inner one counts."""
         self._updating, self._has_gradients, self._is_evaluating = optimizer, False, False
         draft = self._open()
-        if draft.row["parameter_shapes"]:
+        if draft.row.parameter_shapes:
             draft.forget(
                 "weights_before", "first_moment", "other_moments", "counter", "settings", "gradients"
             )
-        self._add_weights_before(optimizers.parameters_of(optimizer))
-        first, others = optimizers.moments_of(optimizer)
-        draft.add_state("first_moment", first)
-        draft.add_state("other_moments", others)
-        draft.add_number("counter", optimizers.counter_of(optimizer))
+        parameters = optimizers.parameters_of(optimizer)
+        self._add_weights_before(parameters)
+        first, others, most = optimizers.moments_of(optimizer, parameters)
+        draft.add_state("first_moment", first, most=most)
+        draft.add_state("other_moments", others, most=most)
+        draft.add_number("counter", optimizers.counter_of(optimizer, parameters))
         for column, value in optimizers.settings_of(optimizer):
             draft.add_number("settings", value, column)
-        draft.row["optimizer_class"] = digest(type(optimizer).__name__.encode())
-        draft.row["is_adaptive"] = not isinstance(optimizer, SGD)
+        draft.row.optimizer_class = _digest_of_name(type(optimizer).__name__)
+        draft.row.is_adaptive = not isinstance(optimizer, SGD)
 
     @_harmless
     def note_gradients(self) -> None:
@@ -231,13 +246,13 @@ class StepRecorder:
         optimizer, self._updating = self._updating, None
         if optimizer is not None and (parameters := optimizers.parameters_of(optimizer)):
             row = self._open().row
-            row["optimizer"] = self.counter.count(optimizer, int(row["parameter_shapes"]))
+            row.optimizer = self.counter.count(optimizer, row.parameter_shapes)
             self._write(self._marks + self.counter.step, parameters)
 
     @_harmless
     def begin_mark(self, weights: Sequence[Tensor], batch: Any) -> None:
         self._draft, self._is_evaluating = None, False
-        self._open().row["is_marked"] = True
+        self._open().row.is_marked = True
         self._add_weights_before(weights)
         self._add_batch(tensors_of(batch))
 
@@ -249,13 +264,16 @@ class StepRecorder:
     def end_mark(self, weights: Sequence[Tensor]) -> None:
         if any(each.is_leaf and each.grad is not None for each in weights):
             self._add_gradients([each for each in weights if each.is_leaf])
-        self._open().row["is_adaptive"] = True  # for all that is known
+        self._open().row.is_adaptive = True  # for all that is known
         self._write(self.upcoming_step, weights)
         self._marks += 1
 
-    def _open(self) -> RowDraft:
+    def _states(self, now: TorchStates | None = None) -> States:
+        return now or TorchStates.now(), other_states(self._private)
+
+    def _open(self, now: TorchStates | None = None) -> RowDraft:
         if self._draft is None:
-            self._draft = RowDraft(self._sketcher_for, self._private)
+            self._draft = RowDraft(self._sketchers, self._private, self._states(now))
             if self._last_exit is not None:
                 self._draft.note_draws_since(self._seeded_since_exit or self._last_exit[0])
         return self._draft
@@ -265,7 +283,8 @@ class StepRecorder:
         given = all_readable(
             each for each in tensors if each.grad_fn is None and not isinstance(each, nn.Parameter)
         )
-        batch = [each for each in given if each.untyped_storage() not in self._made]
+        parts = [part for each in given for part in stored_parts(each)]
+        batch = [each for each in parts if each.untyped_storage() not in self._made]
         self._given = [each.untyped_storage() for each in batch]
         self._open().add_batch(batch)
 
@@ -283,9 +302,9 @@ class StepRecorder:
 
     def _add_weights_before(self, weights: Sequence[Tensor]) -> None:
         draft = self._open()
-        draft.row["parameter_shapes"] = shapes_of(weights)
-        draft.row["weight_epsilon"] = epsilon_of(each.dtype for each in weights)
-        draft.note_epsilon(draft.row["weight_epsilon"])
+        draft.row.parameter_shapes = shapes_of(weights)
+        draft.row.weight_epsilon = epsilon_of([each.dtype for each in weights])
+        draft.note_epsilon(draft.row.weight_epsilon)
         draft.add_state("weights_before", weights)
 
     def _add_gradients(self, parameters: Sequence[Tensor]) -> None:
@@ -295,13 +314,13 @@ class StepRecorder:
         if parameters and not self._graph.is_smooth:  # where a jump lies can show that it is no tie
             draft.add_state("first_gradient", gradients[:1])
             draft.add_state("last_gradients", gradients[-2:])
-            draft.row["first_sees_ties"] = self._graph.is_behind_all_kinks(parameters[0])
-            draft.row["last_see_no_tie"] = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
+            draft.row.first_sees_ties = self._graph.is_behind_all_kinks(parameters[0])
+            draft.row.last_see_no_tie = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
 
     def _write(self, step: int, weights: Sequence[Tensor]) -> None:
         draft = self._open()
         draft.add_state("weights_after", weights, "weight_checksum")
-        draft.row["step"], draft.row["is_smooth"] = step, self._graph.is_smooth
+        draft.row.step, draft.row.is_smooth = step, self._graph.is_smooth
         draft.note_epsilon(self._graph.epsilon)
         self._draft, self._is_evaluating, self._follows_module = None, False, False
         if not self.writer.rows and torch.distributed.is_available() and torch.distributed.is_initialized():

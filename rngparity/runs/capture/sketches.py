@@ -7,59 +7,33 @@ apart, for their size, as the tensors do: that tells rounding from a real differ
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
-_CHUNK = 2**22  # elements of scratch memory
-_FOLD = 127  # no less than any sketch's width
-_MOST_ROWS = 2**13
+from rngparity.runs.capture.tensors import CHUNK, pieces_of
+
+FOLD = 127  # no less than any sketch's width
+MOST_ROWS = 2**13
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MASKED = -1e30
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Neither autograd, autocast nor the user's modes see the ops of the block."""
-    modes = nullcontext() if _get_current_dispatch_mode() is None else _disable_current_modes()
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad(), modes:
-        yield
-
-
-def readable(tensor: Tensor) -> Tensor | None:
-    """The values that this rank holds, as a plain dense real tensor, or None if they cannot be had."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return readable(tensor._local_tensor) if hasattr(tensor, "_local_tensor") else None
-    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
-        return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return None
-    if tensor.layout is not torch.strided:
-        tensor = tensor.to_dense()
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def all_readable(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [each for each in map(readable, tensors) if each is not None]
-
-
 @cache
-def _random_words() -> list[int]:
+def random_words() -> list[int]:
     """Odd, and of 64 bits with a sign."""
-    data = hashlib.shake_128(b"rngparity run record 1").digest(8 * _MOST_ROWS)
+    data = hashlib.shake_128(b"rngparity run record 1").digest(8 * MOST_ROWS)
     return [word | 1 for (word,) in struct.iter_unpack("<q", data)]
 
 
 @cache
-def _random_signs() -> list[int]:
+def random_signs() -> list[int]:
     """Each prefix adds up to about the root of its length, so that a constant tensor keeps its norm too."""
     signs, total = [], 0
-    for length, word in enumerate(_random_words(), start=1):
+    for length, word in enumerate(random_words(), start=1):
         sign = 1 if total - 1 < length**0.5 / 2 else -1 if total + 1 > length**0.5 * 2 else word // abs(word)
         signs.append(sign)
         total += sign
@@ -82,9 +56,9 @@ class Sketcher:
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self._scratch = torch.empty(_CHUNK + _FOLD**2, dtype=torch.float32, device=device)
-            self._signs = torch.tensor(_random_signs(), dtype=torch.float32, device=device)
-            self._words = torch.tensor(_random_words(), dtype=torch.int64, device=device)
+            self._scratch = torch.empty(CHUNK + FOLD**2, dtype=torch.float32, device=device)
+            self._signs = torch.tensor(random_signs(), dtype=torch.float32, device=device)
+            self._words = torch.tensor(random_words(), dtype=torch.int64, device=device)
         self._layout = lru_cache(64)(self._layout_for)
 
     def sketch(
@@ -97,18 +71,18 @@ class Sketcher:
             may_be_masked: The -inf of a mask counts as 0.
         """
         sketches, sums = [], []
-        for bucket in _buckets(tensors):
+        for bucket in buckets(tensors):
             layout = self._layout(width, *(tensor.shape for tensor in bucket))
             torch._foreach_copy_(layout.places, bucket)
             layout.padding.zero_()
             if with_checksum:
                 sums.append(layout.bits.sum(dtype=torch.int32))
-                sums += [_sum_of_bits(each).int() for each in bucket if each.dtype is torch.float64]
+                sums += [sum_of_bits(each).int() for each in bucket if each.dtype is torch.float64]
             if may_be_masked:
                 torch.threshold_(layout.filled, _MASKED, 0)
-            sketches.append(self._folded(torch.mv(layout.matrix, layout.signs), width))
+            sketches.append(self.folded(_product(layout.matrix, layout.signs), width))
         checksum = torch.stack(sums).sum(dtype=torch.int32) if len(sums) > 1 else next(iter(sums), None)
-        return self._folded(torch.cat(sketches), width) if len(sketches) > 1 else sketches[0], checksum
+        return self.folded(torch.cat(sketches), width) if len(sketches) > 1 else sketches[0], checksum
 
     def digest(self, tensor: Tensor) -> Tensor:
         """A hash of the elements in their order, whatever the shape, the strides and the width of integers.
@@ -117,25 +91,25 @@ class Sketcher:
         """
         flat = tensor.reshape(-1)
         if flat.is_floating_point():
-            stride = flat.numel() // _MOST_ROWS + 1
+            stride = flat.numel() // MOST_ROWS + 1
             sample = self.digest(flat.view(_INTEGERS[flat.itemsize])[::stride])
-            return sample if stride == 1 else sample + _sum_of_bits(flat)
-        if flat.numel() <= _MOST_ROWS:
+            return sample if stride == 1 else sample + sum_of_bits(flat)
+        if flat.numel() <= MOST_ROWS:
             return (flat.long() * self._words[: flat.numel()]).sum()
-        whole = flat.numel() // _MOST_ROWS * _MOST_ROWS
-        chunks = flat[:whole].reshape(-1, _MOST_ROWS).split(_CHUNK // _MOST_ROWS)
+        whole = flat.numel() // MOST_ROWS * MOST_ROWS
+        chunks = flat[:whole].reshape(-1, MOST_ROWS).split(CHUNK // MOST_ROWS)
         hashes = [(chunk.long() * self._words).sum(1) for chunk in chunks]
         return self.digest(torch.cat([*hashes, self.digest(flat[whole:]).view(1)]))
 
-    def _folded(self, flat: Tensor, width: int) -> Tensor:
+    def folded(self, flat: Tensor, width: int) -> Tensor:
         rows = flat.numel() // width
-        return flat if rows == 1 else torch.mv(flat.as_strided((width, rows), (1, width)), self._signs[:rows])
+        return flat if rows == 1 else _product(flat.as_strided((width, rows), (1, width)), self._signs[:rows])
 
     def _layout_for(self, width: int, *shapes: torch.Size) -> _ScratchViews:
         """Many elements are folded twice, since one long sum would round too coarsely."""
         lengths = [shape.numel() for shape in shapes]
         total = sum(lengths)
-        lanes = width if total <= width * _FOLD else width * _FOLD
+        lanes = width if total <= width * FOLD else width * FOLD
         rows = max(1, -(-total // lanes))
         with torch.inference_mode(False), torch.no_grad():
             filled, padded = self._scratch[:total], self._scratch[: rows * lanes]
@@ -146,19 +120,24 @@ class Sketcher:
             )
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
+def _product(matrix: Tensor, vector: Tensor) -> Tensor:
+    with torch._C._DisableAutocast():
+        return torch.mv(matrix, vector)
+
+
+def sum_of_bits(tensor: Tensor) -> Tensor:
     kind = _INTEGERS[tensor.itemsize]
     return tensor.view(kind).sum(dtype=kind)
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
-    room = _CHUNK
+    room = CHUNK
     for tensor in tensors:
-        for piece in (tensor,) if tensor.numel() <= _CHUNK else tensor.reshape(-1).split(_CHUNK):
+        for piece in pieces_of(tensor):
             if piece.numel() > room:
                 yield bucket
-                bucket, room = [], _CHUNK
+                bucket, room = [], CHUNK
             bucket.append(piece)
             room -= piece.numel()
     yield bucket

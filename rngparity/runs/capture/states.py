@@ -1,7 +1,10 @@
-"""Digests of the generators' states, in the order of a row's columns. 0 stands for one that is absent."""
+"""The generators' states, and their digests in the order of a row's columns. 0 stands for an absent one."""
 
+import ctypes
+import random
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,14 +13,16 @@ from rngparity.generators.cuda import default_generators
 from rngparity.generators.kinds import NUMPY_GLOBAL, PYTHON_GLOBAL, peek
 from rngparity.runs.format.rows import digest
 
+_digest = lru_cache(8)(digest)  # most states are as they were when last seen
+
 
 class TorchStates(NamedTuple):
-    cpu: int
-    cuda: list[int]
+    cpu: bytes
+    cuda: list[bytes]
 
     @classmethod
     def now(cls) -> "TorchStates":
-        return cls(digest(peek(torch.default_generator)), [digest(peek(g)) for g in default_generators()])
+        return cls(peek(torch.default_generator), list(map(peek, default_generators())))
 
     def moved_since(self, earlier: "TorchStates") -> list[bool]:
         """For the CPU and for CUDA."""
@@ -26,16 +31,32 @@ class TorchStates(NamedTuple):
     def columns(self, other: "TorchStates") -> list[int]:
         """CUDA's is of the devices that moved between the two, so that ranks on other devices compare."""
         devices = self._moved_devices(other) or ([torch.cuda.current_device()] if self.cuda else [])
-        return [self.cpu, sum(self.cuda[device] for device in devices) % 2**64]
+        return [_digest(self.cpu), sum(digest(self.cuda[device]) for device in devices) % 2**64]
 
     def _moved_devices(self, other: "TorchStates") -> list[int]:
         return [i for i, (a, b) in enumerate(zip(self.cuda, other.cuda, strict=False)) if a != b]
 
 
+_TWISTER_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+_twister = (ctypes.c_char * _TWISTER_BYTES).from_address(id(PYTHON_GLOBAL) + object.__basicsize__)
+
+
+def _python_state() -> int:
+    """`getstate` makes 625 integers, so it is called only if the generator's own memory has changed."""
+    if _TWISTER_BYTES < 624 * 4:  # this Python keeps the words elsewhere
+        return digest(peek(PYTHON_GLOBAL))
+    return _python_state_with(_twister.raw, getattr(PYTHON_GLOBAL, "gauss_next", None))
+
+
+@lru_cache(1)
+def _python_state_with(memory: bytes, cached_gaussian: float | None) -> int:
+    return digest(peek(PYTHON_GLOBAL))
+
+
 def other_states(private: Sequence[object]) -> list[int]:
     """Of Python's generator, NumPy's, and the private ones together."""
     own = digest(b"".join(map(peek, private))) if private else 0
-    return [digest(peek(PYTHON_GLOBAL)), digest(peek(NUMPY_GLOBAL)), own]
+    return [_python_state(), _digest(peek(NUMPY_GLOBAL)), own]
 
 
 def key_state() -> int:

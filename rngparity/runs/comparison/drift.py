@@ -101,7 +101,8 @@ class _Drifting:
     def __init__(self, a: Rows, b: Rows, epsilon: float, has_peers: bool) -> None:
         self.a, self.b, self.has_peers = a, b, has_peers
         self.turns = [np.flatnonzero(a["optimizer"] == number) for number in np.unique(a["optimizer"])]
-        self.epsilon = np.maximum.accumulate(np.maximum(np.maximum(a["epsilon"], b["epsilon"]), epsilon))
+        computed = np.maximum.accumulate(np.maximum(np.maximum(a["epsilon"], b["epsilon"]), epsilon))
+        self.epsilon = np.maximum(computed, FLOAT32_EPSILON)  # a sketch is no finer
         is_coarse = self.epsilon > _COARSE
         self.honest = np.where(is_coarse, HONEST_IN_16_BITS, HONEST)
         self.growth = np.where(is_coarse, _GROWTH_IN_16_BITS, HONEST)
@@ -202,7 +203,7 @@ class _Drifting:
         """Adam divides a gradient by its own size, so mere noise in it can become an update of full size."""
         a, b = (rows["weights_after"] - rows["weights_before"] for rows in (self.a, self.b))
         distance = np.where(self.is_exact, 0, relative(a, b, self.turns))
-        epsilon = np.maximum(self.a["weight_epsilon"], self.b["weight_epsilon"])
+        epsilon = np.maximum(self.a["weight_epsilon"], self.b["weight_epsilon"]).clip(FLOAT32_EPSILON)
         in_weights = ratio(self.honest * epsilon * norm(self.a["weights_after"]), scale_of(a, b, self.turns))
         floor = np.fmax(in_weights, HONEST * FLOAT32_FLOOR)
         inputs = np.fmax(self.gradients, recent(self.gradients))
