@@ -187,7 +187,7 @@ def test_autocast_widens_the_floor_but_hides_no_other_masks(tmp_path):
 
     a = recorded("a", {})
     assert verdict(a, recorded("b", {1: nudge, 2: setting("gain", 1.01)})) == ("rounding", None)
-    assert verdict(a, recorded("sudden", {2: setting("gain", 1.02)})) == ("inconclusive", 2)
+    assert verdict(a, recorded("sudden", {2: setting("gain", 1.008)})) == ("inconclusive", 2)
     assert verdict(a, recorded("c", {2: setting("gain", 1.5)})) == ("values", 2)
     assert verdict(a, recorded("d", {2: setting("extra_draw", True)}))[0] in ("streams", "generator")
 
@@ -444,3 +444,34 @@ def test_a_run_that_has_failed_is_said_to(plain, tmp_path):
     with pytest.raises(ZeroDivisionError):
         Run().record(tmp_path, at={2: lambda _: 1 / 0})
     assert "ends after 2 updates: its run failed (ZeroDivisionError)" in str(rngparity.diff(plain, tmp_path))
+
+
+@pytest.mark.parametrize("has_drifted", [False, True])
+@pytest.mark.parametrize("what", ["outputs", "gradients"])
+def test_a_rescale_is_found_below_the_floor_of_16_bits(tmp_path, what, has_drifted):
+    def recorded(name, at):
+        return Run(wrap=torch.autocast("cpu", torch.bfloat16), optimizer=SGD).record(tmp_path / name, at=at)
+
+    def scale_all(run):
+        run.after_backward = lambda: [each.grad.mul_(1.025) for each in run.model.parameters()]
+
+    honest = {0: setting("activation", lambda x: x.float().tanh())} if has_drifted else {}
+    first, fault = recorded("first", {}), {5: setting("gain", 1.025) if what == "outputs" else scale_all}
+    assert rngparity.diff(first, recorded("honest", honest)).ok
+    difference = rngparity.diff(first, recorded("scaled", honest | fault))
+    assert (difference.cause, difference.step) == ("values", 5)
+    assert what in difference.explanation and "nearly a multiple" in difference.explanation
+
+
+@pytest.mark.parametrize(("length", "expected"), [(1, ("inconclusive", 1)), (50, ("values", 1))])
+def test_one_number_has_no_direction(tmp_path, length, expected):
+    """It can only move along itself, here by two units in its last place."""
+
+    def recorded(name, noise, gain):
+        with rngparity.record(tmp_path / name):
+            for value in 1, gain:
+                with rngparity.mark_step() as keep:
+                    keep(torch.full((length,), value, dtype=torch.bfloat16), torch.tensor(noise))
+        return tmp_path / name
+
+    assert verdict(recorded("a", 0.0, 1), recorded("b", 1e-9, 1 + 2**-6)) == expected

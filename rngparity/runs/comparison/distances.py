@@ -58,6 +58,14 @@ def relative(a: Rows, b: Rows, turns: list[Rows]) -> Rows:
     return np.where(finite_a & finite_b, distances, np.where(finite_a | finite_b, np.inf, np.nan))
 
 
+def along_and_across(a: Rows, b: Rows, turns: list[Rows]) -> tuple[Rows, Rows]:
+    """The relative distance in two parts: that by which one is a multiple of the other, and the rest."""
+    middle, difference, scale = (a + b) / 2, b - a, scale_of(a, b, turns)
+    along = np.abs(ratio(_dot(difference, middle), norm(middle)))
+    across = np.sqrt(np.maximum(_dot(difference, difference) - along**2, 0))
+    return np.nan_to_num(along / scale, posinf=0), np.nan_to_num(across / scale, posinf=0)
+
+
 def is_rescaled(a: Rows, b: Rows) -> Rows:
     """Whether one is mostly a multiple of the other, as neither a tie nor a flipped sign makes it."""
     difference = a - b

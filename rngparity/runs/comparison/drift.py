@@ -13,6 +13,7 @@ from rngparity.compare.rounding import HONEST, HONEST_IN_16_BITS
 from rngparity.runs.comparison.distances import (
     FLOAT32_EPSILON,
     FLOAT32_FLOOR,
+    along_and_across,
     apart,
     is_rescaled,
     magnitude,
@@ -28,7 +29,10 @@ _COARSE = 1e-4  # an epsilon above this is that of 16 bits, or of TF32
 _GROWTH_IN_16_BITS = 3
 _MARGIN = 2
 _LAST_PLACES = _MARGIN * HONEST * FLOAT32_EPSILON
-_EXECUTION = "is_compiled", "batch_elements", "epsilon"
+_EXECUTION = "is_compiled", "epsilon"
+_RESCALE_MARGIN = 4
+_RESCALE_FLOOR = 1.5  # units in the last place of 16 bits: like elements can all flip by one together
+_FEWEST_FOR_A_DIRECTION = 8
 _LARGEST_TIE = 0.5
 _TIE_CHANCES = 2e-3, 1e-4
 """If a tie has less than the first chance a jump is in doubt, and with less than the second it is real."""
@@ -65,6 +69,7 @@ class Drift:
         intrusion: What has changed the weights since their last update, in one run and not in the other.
         weights: Their whole distance on entry.
         ties: The updates at which only a tie explains the gradients.
+        rescales: For the outputs and the gradients, the updates at which they jump along themselves.
     """
 
     results: dict[str, Series]
@@ -74,6 +79,7 @@ class Drift:
     batch: Series
     weights: Rows
     ties: Rows
+    rescales: dict[str, Rows]
     is_exact: Rows
 
     @property
@@ -178,17 +184,47 @@ class _Drifting:
         is_ruled_out = a["is_smooth"] | b["is_smooth"] | spares_first | reaches_last
         return ~is_ruled_out & ~is_rescaled(a["gradients"], b["gradients"])  # type: ignore[no-any-return]
 
+    def _is_as_before(self, *fields: str) -> Rows:
+        """Whether in each run these are what they were in the optimizer's last update."""
+        is_unchanged = np.zeros(len(self.a), bool)
+        for own in self.turns:
+            now, last = own[1:], own[:-1]
+            alike = [rows[field][now] == rows[field][last] for rows in (self.a, self.b) for field in fields]
+            is_unchanged[now] = np.all(alike, axis=0)
+        return is_unchanged
+
+    def with_rescales(self, series: Series, field: str) -> tuple[Series, Rows]:
+        """The series with a tighter bound where one run's tensor has become a multiple of the other's.
+
+        Rounding moves many elements each its own way, so across the tensor and hardly along it. Where few
+        directions matter it does move along, but then it has done so before, or what feeds it has moved.
+        """
+        a, b = self.a[field], self.b[field]
+        along, across = along_and_across(a, b, self.turns)
+        if field == "outputs":
+            along = along * self.has_outputs
+            floor, sources = self.floor, [self._through_weights(self.outputs), self.batch]
+        else:
+            forward = np.where(self.has_outputs, self.outputs, self.weights)
+            floor, sources = self.honest * self.floor, [forward, recent(forward, len(self.turns)), self.loss]
+        floor = np.where(self.epsilon > _COARSE, _RESCALE_FLOOR * self.epsilon, self.honest * floor)
+        others = np.fmax.reduce([across, recent(across), *sources])
+        bound = np.fmax.reduce([floor, HONEST * recent(along), _RESCALE_MARGIN * others])
+        has_direction = np.count_nonzero(a, axis=1) >= _FEWEST_FOR_A_DIRECTION
+        is_jump = (along > bound) & has_direction & self._is_as_before(*_EXECUTION)
+        bound = np.where(is_jump, bound, np.inf)
+        tighter = Series(
+            series.distance, np.minimum(series.allowed, bound), np.minimum(series.certain, bound)
+        )
+        return tighter, is_jump
+
     def after_sameness(self, series: Series, *, is_loss: bool = False) -> Series:
         """Kernels that have been bit-equal so far do not begin to round otherwise by themselves.
 
         This is where a term that is ramped up shows, before its growth can pass for that of rounding.
         """
         a, b = self.a, self.b
-        is_unchanged = np.zeros(len(a), bool)
-        for own in self.turns:
-            now, last = own[1:], own[:-1]
-            alike = [rows[field][now] == rows[field][last] for rows in (a, b) for field in _EXECUTION]
-            is_unchanged[now] = np.all(alike, axis=0)
+        is_unchanged = self._is_as_before(*_EXECUTION, "batch_elements")
         was_exact = np.cumsum(~self.is_exact) - ~self.is_exact == 0
         is_sudden = was_exact & is_unchanged & (self.weights == 0) & (self.batch == 0)
         allowed = np.where(self.epsilon > _COARSE, self.epsilon / 2, _LAST_PLACES)
@@ -259,11 +295,16 @@ def drift_of(a: Rows, b: Rows, epsilon: float = 0.0, *, has_peers: bool = False)
     """`epsilon` is the least to assume. With `has_peers`, other ranks' ties can reach these gradients."""
     drifting = _Drifting(a, b, epsilon, has_peers)
     moments, (gradients, ties) = drifting.moment_series(), drifting.gradient_series()
+    rescales = {}
+    outputs, rescales["outputs"] = drifting.with_rescales(drifting.output_series(), "outputs")
+    gradients, rescales["gradients"] = drifting.with_rescales(gradients, "gradients")
     results = {
-        "outputs": drifting.after_sameness(drifting.output_series()),
+        "outputs": drifting.after_sameness(outputs),
         "loss": drifting.after_sameness(drifting.loss_series(), is_loss=True),
         "gradients": drifting.after_sameness(gradients),
         "update": drifting.update_series(),
     }
     intrusion, buffers, batch = drifting.intrusion_series(), drifting.buffer_series(), drifting.batch_series()
-    return Drift(results, intrusion, moments, buffers, batch, drifting.weights, ties, drifting.is_exact)
+    return Drift(
+        results, intrusion, moments, buffers, batch, drifting.weights, ties, rescales, drifting.is_exact
+    )

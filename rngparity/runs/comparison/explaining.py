@@ -150,6 +150,8 @@ def _of_values(comparison: RankComparison, at: int) -> tuple[str, str]:
         "update": ("like gradients gave another update", "the optimizers"),
     }[first]
     explanation += ", by more than rounding"
+    if first in comparison.drift.rescales and comparison.drift.rescales[first][at]:
+        explanation += ": one run's are nearly a multiple of the other's"
     if comparison.generators.is_used[at].any():
         explanation += "; the step draws, and reordered draws would look so too: the command below decides"
     return explanation, f"compare {suspect} in the two runs"
