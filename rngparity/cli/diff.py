@@ -11,8 +11,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("runs", type=Path, nargs=2, metavar="RECORD", help="a directory that `rngparity record` made")
     add(
         "--precision",
-        choices=["bfloat16", "float16"],
-        help="if both runs hide their autocast in compiled code",
+        choices=["bfloat16", "float16", "float32"],
+        help="the coarsest that the runs compute in, if both hide it in compiled code",
     )
     add("--json", type=Path, metavar="FILE", help="also write the result as JSON")
     add("--html", type=Path, metavar="FILE", help="also write one HTML page, with plots")

@@ -7,14 +7,15 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rngparity.compat.imports import AfterImport
 from rngparity.core.errors import RngParityError, UsageError
-from rngparity.runs.format.files import RecordWriter, log
+from rngparity.runs.format.files import SPAWNED, RecordWriter, log, spawned_records
 
 if TYPE_CHECKING:
     from rngparity.report.report import Report
@@ -42,7 +43,8 @@ class RunRecording:
 
     Args:
         command: The script and its arguments, if the whole script is recorded. It then ends after
-            `check_step`.
+            `check_step`, unless it is spawned.
+        spawned_as: The rank and the number of ranks, in a process that a recorded one has spawned.
 
     Attributes:
         reports: For `check_step`, the report of each model that the step calls.
@@ -54,7 +56,9 @@ class RunRecording:
         generators: Sequence[object] = (),
         check_step: int | None = None,
         command: Sequence[str] | None = None,
+        spawned_as: tuple[int, int] | None = None,
     ) -> None:
+        self._spawned_as, self._spawns, self._process = spawned_as, 0, os.getpid()
         self.path, self._generators, self._check_step, self._command = path, generators, check_step, command
         self.reports: list[Report] = []
         self.recorder: StepRecorder | None = None
@@ -62,13 +66,17 @@ class RunRecording:
         self._stack = ExitStack()
 
     def __enter__(self) -> "RunRecording":
+        if _open and (_open[0]._spawned_as or _open[0]._process != os.getpid()):
+            _open[0]._stack.close()  # a child's own record takes the place of what came from its parent
         if _open:
             raise UsageError(f"this run is being recorded already, in {_open[0].path}")
-        self._writer = RecordWriter(self.path, *_rank_and_ranks(), self._command)
+        rank, ranks = self._spawned_as or _rank_and_ranks()
+        self._writer = RecordWriter(self.path, rank, ranks, self._command, is_spawned=bool(self._spawned_as))
         _open.append(self)
         self._stack.callback(_open.clear)
         self._stack.callback(self._writer.close)
         self._after_import("torch", self._watch_loaders)
+        self._after_import("torch", self._watch_spawns)
         self._after_import("torch._dynamo", self._watch_steps)  # every optimizer imports it
         return self
 
@@ -78,8 +86,13 @@ class RunRecording:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception | KeyboardInterrupt):
             self.note_crash(type(error).__name__)  # its message may quote the data
+        elif isinstance(error, SystemExit) and error.code:
+            self.note_crash(f"exit status {error.code if isinstance(error.code, int) else 1}")
+        if self._spawned_as and self._checked and self._writer.is_open:
+            with suppress(OSError):
+                self._writer.write_event("check", ok=self.is_checked_and_ok)
         self._stack.close()
-        if self._check_step is not None and not self._checked:
+        if self._check_step is not None and not self._checked and not self._spawns:
             log.warning(
                 "rngparity: the run called no model in step %d, so nothing was checked.", self._check_step
             )
@@ -99,6 +112,18 @@ class RunRecording:
         watcher = LoaderWatcher(self._writer, lambda: self.recorder.upcoming_step if self.recorder else 0)
         self._stack.enter_context(watcher.installed())
 
+    def _watch_spawns(self) -> None:
+        from rngparity.runs.capture.spawning import wrapping_spawned
+
+        self._stack.enter_context(wrapping_spawned(self._recorded_in_children))
+
+    def _recorded_in_children(self, target: Callable[..., Any], ranks: int) -> Callable[..., Any]:
+        if self._generators:
+            log.warning("rngparity: spawned processes are recorded without those in generators=.")
+        self._spawns += 1
+        path = self._writer.path.with_suffix(f"{SPAWNED}{self._spawns}")
+        return partial(_run_spawned, target, path, ranks, self._check_step, self._command)
+
     def _watch_steps(self) -> None:
         from rngparity.runs.capture.hooks import Hooks
         from rngparity.runs.capture.recorder import StepRecorder
@@ -111,7 +136,7 @@ class RunRecording:
         if self._check_step is None or self.recorder is None:
             return
         step = self.recorder.upcoming_step
-        if step > self._check_step and self._command is not None:
+        if step > self._check_step and self._command is not None and not self._spawned_as:
             raise StepChecked
         if step != self._check_step or any(call.callee is each for each in self._checked):
             return
@@ -131,7 +156,30 @@ class RunRecording:
 
     @property
     def is_checked_and_ok(self) -> bool:
+        if self._spawns and not self._checked:
+            from rngparity.runs.format.reading import read_record
+
+            runs = map(read_record, spawned_records(self._writer.directory))
+            checks = [each.of_kind("check") for run in runs for each in run.ranks.values()]
+            return bool(checks) and all(found and found[0]["ok"] for found in checks)
         return 0 < len(self.reports) == len(self._checked) and all(report.ok for report in self.reports)
+
+
+def _run_spawned(
+    target: Callable[..., Any],
+    path: Path,
+    ranks: int,
+    check_step: int | None,
+    command: Sequence[str] | None,
+    rank: int,
+    *args: Any,
+) -> Any:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(RunRecording(path, (), check_step, command, (rank, ranks)))
+        except UsageError as error:  # a failure to record must not end the training
+            log.warning("rngparity: spawned process %d is not recorded: %s.", rank, error)
+        return target(rank, *args)
 
 
 def record(

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import sys
 from functools import partial
 
 import numpy as np
@@ -440,10 +441,35 @@ def test_a_pass_that_is_only_logged_is_no_other_batch(tmp_path):
     assert verdict(Run(rate=0).record(tmp_path / "a"), logged) == ("identical", None)
 
 
-def test_a_run_that_has_failed_is_said_to(plain, tmp_path):
-    with pytest.raises(ZeroDivisionError):
-        Run().record(tmp_path, at={2: lambda _: 1 / 0})
-    assert "ends after 2 updates: its run failed (ZeroDivisionError)" in str(rngparity.diff(plain, tmp_path))
+@pytest.mark.parametrize(
+    ("crash", "how"), [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: sys.exit(3), "exit status 3")]
+)
+def test_a_run_that_broke_off_is_not_ok(plain, tmp_path, crash, how):
+    failed = tmp_path / "failed"
+    with pytest.raises((ZeroDivisionError, SystemExit)):
+        Run().record(failed, at={4: crash})
+    assert verdict(plain, failed) == verdict(failed, plain) == ("inconclusive", 4)
+    assert f"ends after 4 updates: its run failed ({how})" in str(rngparity.diff(plain, failed))
+    assert verdict(failed, Run().record(tmp_path / "other", at={2: setting("gain", 2)})) == ("values", 2)
+    assert rngparity.diff(failed, resumed(tmp_path / "its resume", torch.optim.AdamW, 2)).ok
+    assert rngparity.diff(plain, Run().record(tmp_path / "short by design", 4)).ok
+
+
+def test_float64_runs_are_held_to_float64s_rounding(tmp_path):
+    def recorded(name, **at):
+        run = Run()
+        run.model.double()
+        run.batch_of = lambda step: [each.double() for each in batch_of(step)]
+        run.loss = lambda x, y: F.mse_loss(run.model(x), y)
+        return run.record(tmp_path / name, at={1: at.get("one", id), 5: at.get("five", id)})
+
+    first, last_places = recorded("first"), setting("gain", 1 + 2**-50)
+    honest = rngparity.diff(first, recorded("honest", one=last_places))
+    assert honest.cause == "rounding" and "Only the loss is compared to float64's precision" in str(honest)
+    faulty = recorded("faulty", one=last_places, five=setting("gain", 1 + 1e-7))
+    assert verdict(first, faulty) == ("inconclusive", 5)
+    assert "more than float64's rounding" in str(rngparity.diff(first, faulty))
+    assert rngparity.diff(first, faulty, precision=torch.float32).ok
 
 
 @pytest.mark.parametrize("has_drifted", [False, True])

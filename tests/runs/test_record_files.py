@@ -34,7 +34,8 @@ def test_a_record_that_was_cut_short_opens_up_to_its_last_whole_step(plain, copy
     edit(copy / EVENTS, lambda data: data[:-9])
     edit(copy / ROWS, lambda data: data[: 5 * ROW.itemsize] + tail)
     difference = rngparity.diff(plain, copy)
-    assert (difference.cause, difference.compared) == ("identical", (0, 4))
+    assert (difference.cause, difference.compared) == ("inconclusive", (0, 4))
+    assert str(difference).startswith("steps 0 to 4 are identical; nothing is decided from step 5 on")
     assert "goes on for 3 updates more" in str(difference) and "ends after 5 updates" in str(difference)
 
 

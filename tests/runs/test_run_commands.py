@@ -69,7 +69,7 @@ def test_a_killed_run_and_a_full_disk(folder):
     assert full.returncode == 7 and full.stdout.startswith(f"__main__ ['train.py', '-o', '--disk', '{room}']")
     assert "recording has stopped, and the run goes on" in full.stderr
     difference = rngparity.diff("killed", "full")
-    assert (difference.cause, difference.compared) == ("identical", (0, 2))
+    assert (difference.cause, difference.compared) == ("inconclusive", (0, 2))
     assert "killed ends after 4 updates" in str(difference)
 
 
@@ -95,6 +95,72 @@ def test_two_ranks_under_torchrun(folder, capsys):
         "ranks"
     ]
     assert verdict("ddp", "ddp") == ("identical", None)
+
+
+SPAWNING = """
+import sys, torch
+
+def train(rank, stray):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Dropout(0.3), torch.nn.Linear(16, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if stray:
+        model = torch.compile(model, backend="eager")
+    for step in range(4):
+        loss = model(torch.full((4, 8), step + rank / 2)).square().mean()
+        (loss * (2 if (stray, rank, step) == (True, 1, 2) else 1)).backward()
+        optimizer.step()
+
+if __name__ == "__main__":
+    if "fork" in sys.argv:
+        torch.multiprocessing.start_processes(train, ("stray" in sys.argv,), 2, start_method="fork")
+    else:
+        torch.multiprocessing.spawn(train, args=(False,), nprocs=2)
+"""
+
+
+def test_spawned_ranks_are_recorded(folder):
+    (folder / "job.py").write_text(SPAWNING)
+    for name, words in ("a", []), ("b", ["fork", "stray"]):
+        run = python("-m", "rngparity", "record", "-o", name, "job.py", *words, cwd=folder)
+        assert run.returncode == 0 and "rngparity" not in run.stderr, run.stderr
+    assert [finding.cause for finding in rngparity.audit("a").findings] == ["ranks"]
+    difference = rngparity.diff("a", "b")
+    assert (difference.cause, difference.step, difference.rank) == ("values", 2, 1)
+    checked = python("-m", *shlex.split(difference.command), cwd=folder)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert len(list(folder.glob("b-step-2/*/*.pt"))) == 2
+
+
+def forked(target):
+    def on_one_thread(rank):
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        target()
+
+    torch.multiprocessing.start_processes(on_one_thread, start_method="fork")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's threads for the GPU forbid a fork")
+def test_spawning_that_is_not_the_one_run(plain, tmp_path):
+    with rngparity.record(tmp_path / "helped"):
+        forked(lambda: None)
+        forked(lambda: Run().record(tmp_path / "own", 2))
+        Run().train()
+    assert verdict(plain, tmp_path / "helped") == ("identical", None)
+    assert rngparity.diff(plain, tmp_path / "own").compared == (0, 1)
+    assert not rngparity.audit(tmp_path / "helped").notes
+
+    with rngparity.record(tmp_path / "both"):
+        forked(Run().train)
+        Run().train()
+    assert "leaves out the training of spawned processes" in str(rngparity.diff(plain, tmp_path / "both"))
+
+    with rngparity.record(tmp_path / "twice"):
+        forked(Run().train)
+        forked(Run().train)
+    with pytest.raises(rngparity.UsageError, match=r"several runs: name one of .*spawn-1, .*spawn-2"):
+        rngparity.diff(plain, tmp_path / "twice")
 
 
 def test_the_rank_that_parts_names_the_cause(tmp_path, monkeypatch):

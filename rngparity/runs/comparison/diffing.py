@@ -66,7 +66,29 @@ def _compare(runs: tuple[RunRecord, RunRecord], epsilon: float) -> Difference:
         empty = [run.path for run in runs if not all(len(each.rows) for each in run.ranks.values())]
         return _undecided(runs, f"{empty[0]} holds no step" if empty else "they have no step in common")
     inexact = (rank for rank, each in comparisons.items() if not explaining.is_identical(each))
-    return _described(runs, comparisons, next(inexact, 0), None)
+    agreed = _described(runs, comparisons, next(inexact, 0), None)
+    return next(_cut_short(runs, comparisons, agreed), agreed)
+
+
+def _cut_short(
+    runs: tuple[RunRecord, RunRecord], comparisons: dict[int, RankComparison], agreed: Difference
+) -> Iterator[Difference]:
+    """A run that broke off has not done what the other did, unless the other is its own resume."""
+    for rank, comparison in comparisons.items():
+        aligned = comparison.aligned
+        for own, other in (0, 1), (1, 0):
+            rest = runs[other].ranks[rank].rows[aligned.skipped[other] + len(aligned.steps) :]
+            if len(rest) and runs[own].ranks[rank].early_end and not aligned.skipped[own]:
+                last = (aligned.a, aligned.b)[other][-1]
+                step = int(aligned.steps[-1] + rest["step"][0] - last["step"])
+                yield replace(
+                    agreed,
+                    cause=RunCause.INCONCLUSIVE,
+                    headline=f"{agreed.headline}; nothing is decided from step {step} on",
+                    explanation=f"{runs[own].path} broke off, and {runs[other].path} went on",
+                    step=step,
+                    rank=rank,
+                )
 
 
 def _described(

@@ -27,6 +27,7 @@ from rngparity.runs.format.rows import ROW, Rows
 
 _COARSE = 1e-4  # an epsilon above this is that of 16 bits, or of TF32
 _GROWTH_IN_16_BITS = 3
+_FLOAT64_FLOOR = HONEST**6 * float(np.finfo(np.float64).eps)
 _MARGIN = 2
 _LAST_PLACES = _MARGIN * HONEST * FLOAT32_EPSILON
 _EXECUTION = "is_compiled", "epsilon"
@@ -68,6 +69,7 @@ class Drift:
         results: What the update computes, in the order in which it does.
         intrusion: What has changed the weights since their last update, in one run and not in the other.
         weights: Their whole distance on entry.
+        float64_loss: The loss against float64's rounding, where both runs compute in nothing else.
         ties: The updates at which only a tie explains the gradients.
         rescales: For the outputs and the gradients, the updates at which they jump along themselves.
     """
@@ -81,6 +83,8 @@ class Drift:
     ties: Rows
     rescales: dict[str, Rows]
     is_exact: Rows
+    is_float64: Rows
+    float64_loss: Series
 
     @property
     def agrees_closely(self) -> Rows:
@@ -109,6 +113,7 @@ class _Drifting:
         self.turns = [np.flatnonzero(a["optimizer"] == number) for number in np.unique(a["optimizer"])]
         computed = np.maximum.accumulate(np.maximum(np.maximum(a["epsilon"], b["epsilon"]), epsilon))
         self.epsilon = np.maximum(computed, FLOAT32_EPSILON)  # a sketch is no finer
+        self.is_float64 = computed < FLOAT32_EPSILON
         is_coarse = self.epsilon > _COARSE
         self.honest = np.where(is_coarse, HONEST_IN_16_BITS, HONEST)
         self.growth = np.where(is_coarse, _GROWTH_IN_16_BITS, HONEST)
@@ -151,6 +156,12 @@ class _Drifting:
         absolute = ratio(moved, scale_of(self.a["loss"][:, None], self.b["loss"][:, None], self.turns))
         through_weights = np.where(self.has_outputs, self.outputs, HONEST * self.weights)
         return self._series(self.loss, self.honest * self.floor, absolute, through_weights)
+
+    def float64_loss_series(self) -> Series:
+        """The one result that is kept in float64. It is a single number, so its distance varies widely."""
+        distance = np.where(self.is_float64, np.nan_to_num(self.loss), 0)
+        allowed = np.maximum(_FLOAT64_FLOOR, HONEST**2 * recent(distance))
+        return Series(distance, allowed, np.full(len(distance), np.inf))
 
     def gradient_series(self) -> tuple[Series, Rows]:
         """With the updates at which it takes a tie to explain them.
@@ -304,7 +315,16 @@ def drift_of(a: Rows, b: Rows, epsilon: float = 0.0, *, has_peers: bool = False)
         "gradients": drifting.after_sameness(gradients),
         "update": drifting.update_series(),
     }
-    intrusion, buffers, batch = drifting.intrusion_series(), drifting.buffer_series(), drifting.batch_series()
     return Drift(
-        results, intrusion, moments, buffers, batch, drifting.weights, ties, rescales, drifting.is_exact
+        results=results,
+        intrusion=drifting.intrusion_series(),
+        moments=moments,
+        buffers=drifting.buffer_series(),
+        batch=drifting.batch_series(),
+        weights=drifting.weights,
+        ties=ties,
+        rescales=rescales,
+        is_exact=drifting.is_exact,
+        is_float64=drifting.is_float64,
+        float64_loss=drifting.float64_loss_series(),
     )

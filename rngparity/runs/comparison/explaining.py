@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rngparity.core.wording import count
-from rngparity.runs.comparison.parting import Parting, RankComparison, RunCause
+from rngparity.runs.comparison.parting import BEYOND_FLOAT64, Parting, RankComparison, RunCause
 from rngparity.runs.format.reading import RunRecord
 from rngparity.runs.format.rows import GENERATOR_NAMES, KEY, Rows
 
@@ -67,7 +67,7 @@ def evidence(comparison: RankComparison, parting: Parting) -> dict[str, str]:
         states = "moved alike" if generators.is_used[at].any() else "not used"
     beyond = [
         f"{name} {series.distance[at]:.1e} apart, where rounding allows {series.allowed[at]:.1e}"
-        for name, series in drift.results.items()
+        for name, series in (drift.results | {"float64 loss": drift.float64_loss}).items()
         if not series.distance[at] <= series.allowed[at]
     ]
     return {
@@ -111,6 +111,8 @@ def explanation_and_mend(comparison: RankComparison, parting: Parting) -> tuple[
         return "from the same state, the draws took other numbers; this is not rounding", mend
     if parting.cause is RunCause.VALUES:
         return _of_values(comparison, at)
+    if parting.reason == BEYOND_FLOAT64:
+        return parting.reason, "if a part of the step is meant to be in float32, give diff that precision"
     return parting.reason, None
 
 
@@ -166,7 +168,8 @@ def step_command(comparison: RankComparison, parting: Parting, runs: tuple[RunRe
     output = f"{run.path.resolve()}-step-{step}"
     if start["command"] is None:
         return f"with rngparity.record({output!r}, check_step={step}):"
-    launcher = ["torchrun", "--nproc-per-node", str(run.world_size), "-m"] if run.world_size > 1 else []
+    is_launched = run.world_size > 1 and not start.get("is_spawned")
+    launcher = ["torchrun", "--nproc-per-node", str(run.world_size), "-m"] if is_launched else []
     words = [
         *launcher,
         "rngparity",
@@ -192,6 +195,12 @@ def notes(comparison: RankComparison) -> Iterator[str]:
         )
     if comparison.batches.is_unknown[agreeing].any() or comparison.batches.is_split_otherwise[agreeing].any():
         yield "The batches reach the model in other forms, or unseen, so only the results were compared."
+    if parting is None and drift.is_float64[-1] and not is_identical(comparison):
+        seen = "Only the loss is" if comparison.aligned.a["loss"].any() else "With no loss, nothing is"
+        yield (
+            f"{seen} compared to float64's precision. Tensors are recorded in float32, "
+            "so a difference in them can pass for rounding if it is below float32's floor."
+        )
     if (blind := steps[agreeing][drift.results["outputs"].allowed[agreeing] > _BLIND]).size:
         yield (
             f"By step {blind[0]} rounding has grown so far that it could hide other results. "

@@ -18,6 +18,8 @@ from rngparity.runs.comparison.entries import (
 )
 from rngparity.runs.format.rows import GENERATORS, Rows
 
+BEYOND_FLOAT64 = "the losses differ by more than float64's rounding; the cause may lie in the step before"
+
 
 class RunCause(Word):
     """What differed first. Where several ranks part in one step, the earliest member names the cause."""
@@ -78,6 +80,7 @@ class RankComparison:
         is_empty = ~a["weights_after"].any(axis=1) & (a["backwards"] == 0)
         has_no_outputs = (a["output_elements"] == 0) | (a["output_shapes"] != b["output_shapes"])
         return doubts | {
+            BEYOND_FLOAT64: self.drift.float64_loss.is_in_doubt,
             "some parameters are of a kind of tensor that cannot be read": a["is_incomplete"]
             | b["is_incomplete"],
             "the step has no weights, loss or like outputs to compare": is_empty & has_no_outputs,

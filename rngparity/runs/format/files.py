@@ -15,10 +15,11 @@ from rngparity.core.wording import count, describe
 
 FORMAT, VERSION = "rngparity run record", 1
 EVENTS, ROWS, WORKERS = ".jsonl", ".steps", ".workers"
+SPAWNED = ".spawn-"
 CRC_BYTES = 4
 _IF_EMPTY = (
-    "Mark the steps of a loop that has none with rngparity.mark_step. Child processes are not recorded: "
-    "start the ranks with torchrun, or enter rngparity.record in each."
+    "Mark the steps of a loop that has none with rngparity.mark_step. Of child processes, only those of "
+    "torch.multiprocessing.spawn are recorded: start others with torchrun, or enter rngparity.record in each."
 )
 
 log = logging.getLogger("rngparity")  # a warning could be turned into an error, and so end the training
@@ -28,6 +29,11 @@ def rank_files(directory: Path) -> dict[tuple[int, int], Path]:
     """Each rank's file of events, by its rank and the number of ranks."""
     names = (re.fullmatch(r"rank-(\d+)-of-(\d+)\.jsonl", path.name) for path in directory.iterdir())
     return {(int(name[1]), int(name[2])): directory / name[0] for name in names if name}
+
+
+def spawned_records(directory: Path) -> list[Path]:
+    """The records within, one for each call of `torch.multiprocessing.spawn` whose processes trained."""
+    return sorted({file.parent for file in directory.glob(f"*{SPAWNED}*/*{ROWS}") if file.stat().st_size})
 
 
 def as_line(event: str, **fields: Any) -> bytes:
@@ -43,7 +49,16 @@ def append(path: Path, data: bytes) -> None:
 class RecordWriter:
     """One rank's files. Nothing is buffered, and after the first failure nothing more is written."""
 
-    def __init__(self, directory: Path, rank: int, ranks: int, command: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        rank: int,
+        ranks: int,
+        command: Sequence[str] | None = None,
+        *,
+        is_spawned: bool = False,
+    ) -> None:
+        self._is_spawned = is_spawned
         self.directory, self.rank, self.rows = directory.absolute(), rank, 0
         self.path = self.directory / f"rank-{rank}-of-{ranks}{EVENTS}"
         self.crash: str | None = None  # how the run itself has failed
@@ -54,8 +69,13 @@ class RecordWriter:
             if any(other == rank or total != ranks for other, total in rank_files(directory)):
                 raise taken
             self._rows = self.path.with_suffix(ROWS).open("xb", buffering=0)
-            append(
-                self.path, as_line("start", format=FORMAT, version=VERSION, command=command, cwd=os.getcwd())
+            self.write_event(
+                "start",
+                format=FORMAT,
+                version=VERSION,
+                command=command,
+                cwd=os.getcwd(),
+                is_spawned=is_spawned,
             )
         except OSError as error:
             if isinstance(error, FileExistsError) and directory.is_dir():
@@ -87,7 +107,7 @@ class RecordWriter:
         if failure is not None:
             kept = f"{self.directory} holds the first {count(self.rows, 'update')}"
             log.warning("rngparity: recording has stopped, and the run goes on (%s). %s.", reason, kept)
-        elif not self.rows:
+        elif not (self.rows or self._is_spawned or spawned_records(self.directory)):
             log.warning("rngparity: no optimizer stepped, so %s is empty. %s", self.directory, _IF_EMPTY)
         with suppress(OSError), self._rows:  # a record with no end reads as that of a killed run
             self.write_event("end", rows=self.rows, failure=reason, crash=self.crash)

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import numpy as np
 
 from rngparity.core.errors import UsageError
 from rngparity.core.wording import count
-from rngparity.runs.format.files import CRC_BYTES, FORMAT, ROWS, VERSION, WORKERS, rank_files
+from rngparity.runs.format.files import CRC_BYTES, FORMAT, ROWS, VERSION, WORKERS, rank_files, spawned_records
 from rngparity.runs.format.rows import ROW, Rows
 
 Event = dict[str, Any]
 
 _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"command": list | None, "cwd": str},
+    "check": {"ok": bool},
     "world": {"ranks": int},
     "reseed": {"step": int, "place": str},
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
@@ -60,11 +61,17 @@ class RankRecord:
 
 @dataclass(frozen=True)
 class RunRecord:
-    """A run's record. `world_size` counts the run's ranks, of which some may not have been recorded."""
+    """A run's record.
+
+    Attributes:
+        world_size: The run's ranks, of which some may not have been recorded.
+        left_out: The records of processes that it spawned, if it trained too.
+    """
 
     path: Path
     ranks: dict[int, RankRecord]
     world_size: int
+    left_out: tuple[Path, ...] = ()
 
     @property
     def missing_ranks(self) -> str | None:
@@ -73,7 +80,10 @@ class RunRecord:
 
     def notes(self) -> list[str]:
         ends = (each for each in self.ranks.values() if each.early_end)
-        return [f"{self.path} ends after {count(len(e.rows), 'update')}: {e.early_end}." for e in ends][:1]
+        notes = [f"{self.path} ends after {count(len(e.rows), 'update')}: {e.early_end}." for e in ends][:1]
+        for path in self.left_out:
+            notes.append(f"This leaves out the training of spawned processes, whose record is {path}.")
+        return notes
 
 
 def read_record(path: str | PathLike[str]) -> RunRecord:
@@ -88,10 +98,16 @@ def read_record(path: str | PathLike[str]) -> RunRecord:
         if len({total for _, total in files}) > 1 or any(rank >= total for rank, total in files):
             raise UsageError(f"{directory} mixes the files of runs with different numbers of ranks")
         ranks = {rank: _read_rank(rank, file) for (rank, _), file in sorted(files.items())}
+        spawned = spawned_records(directory)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+    if spawned and not any(len(each.rows) for each in ranks.values()):
+        if len(spawned) > 1:
+            names = ", ".join(map(str, spawned))
+            raise UsageError(f"the script of {directory} spawned several runs: name one of {names}")
+        return replace(read_record(spawned[0]), path=directory)
     sizes = [event["ranks"] for each in ranks.values() for event in each.of_kind("world")]
-    return RunRecord(directory, ranks, max([*sizes, *(total for _, total in files)]))
+    return RunRecord(directory, ranks, max([*sizes, *(total for _, total in files)]), tuple(spawned))
 
 
 def _read_rank(rank: int, file: Path) -> RankRecord:
