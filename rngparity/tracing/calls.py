@@ -97,6 +97,11 @@ def is_standard_library(file: str) -> bool:
     return file.startswith((_STANDARD, "<frozen")) and "site-packages" not in file
 
 
+def is_programs_own(file: str) -> bool:
+    """For a file of a place's stack: whether it is neither torch's nor the standard library's."""
+    return not (file.startswith(_TORCH) or is_standard_library(file))
+
+
 def _is_bookkeeping(frame: FrameType) -> bool:
     """Whether the frame is the recorder's or the simulated device's, which set generators too."""
     return str(frame.f_globals.get("__name__")).startswith((str(__package__), simulator.__name__))
@@ -120,7 +125,7 @@ def current_stack() -> Iterator[Line]:
 def current_line() -> Line:
     """The program's innermost line outside torch and the standard library, or the nearest thing to one."""
     for frame in _program_frames():
-        if not ((file := frame.f_code.co_filename).startswith(_TORCH) or is_standard_library(file)):
+        if is_programs_own(frame.f_code.co_filename):
             return _line_of(frame)
     frames = list(_program_frames())
     return _line_of(([f for f in frames if f.f_code.co_name == "forward"] or frames or [sys._getframe(1)])[0])

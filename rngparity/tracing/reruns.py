@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 
 from rngparity.compat.patches import setting
 from rngparity.core.draws import Line
 from rngparity.generators import state_of
-from rngparity.tracing.calls import Listener, current_place, listening
+from rngparity.tracing.calls import Listener, current_place, is_programs_own, listening
 from rngparity.tracing.flow import in_backward, is_dense
 from rngparity.tracing.kernels import Interceptor, KernelCall, every_op, state_bytes, state_from, tensors_in
 
@@ -24,6 +26,7 @@ class SeenDraw:
     """A call that moved a generator.
 
     Attributes:
+        torchs_site: What made it, if that is torch's own module or function and so has no line of its own.
         kind: The op and the shapes of its arguments. Draws of one kind make the same numbers from one state.
         state: Its generator's state: before the draw, or after one of NumPy's.
         operand: The tensor that it was made for, as far as that shows.
@@ -32,6 +35,7 @@ class SeenDraw:
     """
 
     line: Line
+    torchs_site: object
     kind: tuple[Any, ...]
     state: bytes
     operand: Tensor | None = None
@@ -42,11 +46,27 @@ class SeenDraw:
     def size(self) -> int:
         return math.prod(self.kind[1]) if self.stream is None else self.stream.numel()
 
+    def has_site_of(self, other: "SeenDraw") -> bool:
+        return self.line == other.line or (
+            self.torchs_site is not None and self.torchs_site == other.torchs_site
+        )
+
     def has_operand_of(self, other: "SeenDraw") -> bool:
         a, b = self.operand, other.operand
         if a is None or b is None or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return False
         return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _where() -> tuple[Line, object]:
+    """A draw's `line` and `torchs_site`. A recomputation lacks the line that called its checkpoint."""
+    place = current_place()
+    files = [line.file for line in takewhile(lambda line: not is_programs_own(line.file), place.stack)]
+    if place.modules and torch.nn.modules.module.__file__ in files:
+        return place.line, place.modules[0]
+    if checkpoint.__file__ in files:
+        return place.line, place.stack[: files.index(checkpoint.__file__)]
+    return place.line, None
 
 
 def _kind(call: KernelCall) -> tuple[Any, ...]:
@@ -83,7 +103,7 @@ class RerunWatcher(Interceptor):
     """Sorts the draws of backward, when it is entered for both passes of one eager call.
 
     A draw of backward that starts from the state of the draw that it repeats is a faithful recomputation.
-    Any other is a rerun if it has the line and the kind of one of forward's, and either autograd is
+    Any other is a rerun if it has the site and the kind of one of forward's, and either autograd is
     recording, as in every checkpoint, or it is made for the same tensor. A shared line alone is not enough:
     one helper may round both activations and gradients at random.
 
@@ -129,9 +149,7 @@ class RerunWatcher(Interceptor):
     def run_drawing(self, call: KernelCall) -> Any:
         generator = call.generator
         before = state_bytes(generator)
-        seen = SeenDraw(
-            current_place().line, _kind(call), before, self._operand(call), not torch.is_grad_enabled()
-        )
+        seen = SeenDraw(*_where(), _kind(call), before, self._operand(call), not torch.is_grad_enabled())
         is_faithful = in_backward() and self._is_faithful(seen)
         original = self._original(seen) if in_backward() and not is_faithful else None
         if original is not None and self._mends:
@@ -166,7 +184,7 @@ class RerunWatcher(Interceptor):
 
     def _on_python_draw(self, op: str, generator: object, shape: tuple[int, ...]) -> None:
         seen = SeenDraw(
-            current_place().line,
+            *_where(),
             (op, shape),
             pickle.dumps(state_of(generator)),
             None,
@@ -190,15 +208,15 @@ class RerunWatcher(Interceptor):
     def _is_faithful(self, seen: SeenDraw) -> bool:
         alike = [draw for draw in self.forward if draw.kind == seen.kind]
         # A checkpoint may restore the state of another block.
-        twins = [draw for draw in alike if draw.line == seen.line and draw.has_operand_of(seen)]
+        twins = [draw for draw in alike if draw.has_site_of(seen) and draw.has_operand_of(seen)]
         return any(draw.state == seen.state for draw in twins or alike)
 
     def _original(self, seen: SeenDraw) -> SeenDraw | None:
         alike = [draw for draw in self.forward if draw.kind == seen.kind]
-        same_line = [draw for draw in alike if draw.line == seen.line]
-        candidates = [draw for draw in same_line if draw.has_operand_of(seen)]
+        same_site = [draw for draw in alike if draw.has_site_of(seen)]
+        candidates = [draw for draw in same_site if draw.has_operand_of(seen)]
         if not candidates and torch.is_grad_enabled():
-            candidates = same_line
+            candidates = same_site
         return min(candidates, key=self.repeated.count, default=None)
 
 

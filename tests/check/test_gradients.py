@@ -139,6 +139,27 @@ def uncheckpointed(x):
     return block(block(x + 1) + 1)
 
 
+DROPOUT = nn.Dropout()
+TORCHS_OWN = {
+    "a module": DROPOUT,
+    "its forward": DROPOUT.forward,
+    "a stack": nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh(), nn.Dropout(), nn.Linear(8, 8)),
+    "a function": F.dropout,
+    "a builtin": partial(torch.dropout, p=0.5, train=True),
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", TORCHS_OWN)
+def test_a_checkpoint_of_code_with_no_line_of_the_programs(name, reentrant):
+    def report(restores):
+        options = {"use_reentrant": reentrant, "preserve_rng_state": restores}
+        return check(lambda x: checkpoint(TORCHS_OWN[name], x + 1, **options), "eager", ["backward"])
+
+    assert report(True).status("eager", "backward") == "pass"
+    assert found(report(False)) == [("backward", "redrawn")]
+
+
 def from_a_fixed_seed(grad, x):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(1234)
