@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -43,6 +44,17 @@ with guard(None):  # these load Rich, which draws from Python's generator as it 
 Executors = Iterable[str | Executor] | str | Executor
 
 
+_lock = threading.RLock()
+
+
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """All threads share the generators, so checks that overlapped would raise false alarms for each other."""
+    with _lock:
+        yield
+
+
+@_one_at_a_time()
 def check(
     fn: Callable[..., Any],
     args: Any,
@@ -219,6 +231,7 @@ def assert_parity(
     return report
 
 
+@_one_at_a_time()
 def draws(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None = None) -> list[Draw]:
     """The draws of one eager call of `fn`, in program order. Nothing is left changed."""
     _require_plain_callable(fn)

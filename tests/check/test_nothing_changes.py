@@ -2,6 +2,8 @@
 
 import copy
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -167,3 +169,22 @@ def test_a_backend_error_that_dynamo_suppresses_is_never_a_pass():
     ):
         report = rngparity.check(F.dropout, torch.ones(8, 12), executors=["inductor"], properties=["replay"])
     assert report.status("inductor", "replay") == "inconclusive"
+
+
+def test_checks_in_several_threads_do_not_disturb_each_other():
+    def noisy(x):
+        first = torch.rand_like(x)
+        time.sleep(0.002)  # so that the other thread runs
+        return first * torch.rand_like(x)
+
+    def verdict(seed):
+        honest = rngparity.Executor("honest", lambda fn: lambda x: fn(x), matches_eager=True)
+        return rngparity.check(
+            noisy, torch.ones(8), executors=[honest], properties=["replay", "eager"], seed=seed
+        )
+
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(2) as pool:
+        reports = list(pool.map(verdict, range(4)))
+    assert [report.findings for report in reports if not report.ok] == []
+    assert torch.get_rng_state().equal(before)
