@@ -19,7 +19,9 @@ from torch import Tensor, fx
 from rngparity.compare.reference_runs import CallSpec
 from rngparity.core.codegen import function_from_source
 from rngparity.core.draws import spread
+from rngparity.core.errors import HarnessError
 from rngparity.core.trees import follow
+from rngparity.core.wording import describe
 from rngparity.diagnosis.call_graph import CallGraph, RecordedCall
 from rngparity.diagnosis.value_check import check_values
 from rngparity.running.inputs import Inputs
@@ -187,15 +189,21 @@ def locate(trial: Trial, spec: CallSpec) -> list[str]:
     if not trial.executor.front_end.takes_any_function:
         return []
     reference, direction = trial.reference, "in backward, " if spec.backward else ""
+    obstacles = []
     # Ops first, as they say more. A fault that needs the program's own Python shows only between modules.
     for tapping in (lambda *given: nullcontext(tapped_ops(*given)), tapped_modules):
         try:
             with tapping(reference, spec) as tapped:
                 place = _first_wrong(trial, spec, tapped)
-        except Exception:  # not every program can be tapped, nor does every executor take the result
+        except HarnessError:
+            raise
+        except Exception as error:  # not every program can be tapped, nor does every executor take the result
+            obstacles.append(describe(error))
             continue
         if place is not None:
             return [f"{direction}it first goes wrong at {place}"]
+    if obstacles:
+        return [f"where it goes wrong is unknown: returning intermediates raises {obstacles[0]}"]
     return ["where it goes wrong is unknown: the fault does not show once intermediates are returned"]
 
 
