@@ -4,7 +4,9 @@ Every pytest run imports this file. It does nothing, and imports no torch, unles
 """
 
 import argparse
+import os
 import secrets
+import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,6 +126,8 @@ class SuiteSession:
             warnings.simplefilter("ignore")  # of importing the compilers
             from rngparity.suite.rows import select_rows
 
+            if any(":" in name for name in self._options.executors or ()):
+                sys.path.append(os.getcwd())  # a user's executor may lie there
             try:
                 return [row.name for row in select_rows(self._options.executors)]
             except UsageError as error:
