@@ -1,10 +1,16 @@
 """How far apart two tensors are, and how to say so."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from rngparity.core.shelf import Shelf
+
+_PIECE = 2**15
+"""In elements. Temporaries of this size stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,16 @@ def _agree(a: Tensor, b: Tensor) -> Tensor:
 def identical(a: Tensor | None, b: Tensor | None) -> bool:
     if a is None or b is None or a.shape != b.shape:
         return a is b
-    return torch.equal(a, b) or bool(_agree(a, b).all())
+    if torch.equal(a, b):
+        return True
+    if a.dtype == b.dtype and a.dtype in (torch.float32, torch.float64) and not a.sum().isnan():
+        return False  # there is no NaN to excuse, and the sum is far quicker to tell
+    return bool(_agree(a, b).all())
+
+
+def identical_in(a: Mapping[str, Tensor], b: Mapping[str, Tensor], name: str) -> bool:
+    """`identical` for the values of this name, without loading two that are known to be copies."""
+    return (isinstance(a, Shelf) and a.shares(name, b)) or identical(a.get(name), b.get(name))
 
 
 def _gaps(a: Tensor, b: Tensor) -> Tensor:
@@ -48,11 +63,13 @@ def _gaps(a: Tensor, b: Tensor) -> Tensor:
     return gaps.masked_fill(_agree(a, b), 0)
 
 
-def _norms(magnitudes: Tensor) -> Distance:
-    largest = magnitudes.max().item() if magnitudes.numel() else 0.0
+def _norms(values: Tensor) -> Distance:
+    """Of real values. It copies none of ordinary size."""
+    low, high = map(float, values.aminmax()) if values.numel() else (0.0, 0.0)
+    largest = max(abs(low), abs(high))
     if not 0 < largest < math.inf:
         return Distance(largest, largest)
-    scaled, unit = (magnitudes, 1.0) if 1e-12 < largest < 1e12 else (magnitudes.double() / largest, largest)
+    scaled, unit = (values, 1.0) if 1e-12 < largest < 1e12 else (values.double() / largest, largest)
     return Distance(unit * torch.linalg.vector_norm(scaled).item() / math.sqrt(scaled.numel()), largest)
 
 
@@ -66,7 +83,7 @@ def distance(a: Tensor | None, b: Tensor | None, *, finite_only: bool = False) -
     if a is None or b is None or a.shape != b.shape:
         return Distance() if finite_only or a is b else Distance(math.inf, math.inf)
     if a.is_floating_point() and b.is_floating_point():  # the usual case, in few passes over the elements
-        plain = _norms((_computable(a) - _computable(b)).abs_())
+        plain = _norms(_computable(a) - _computable(b))
         if math.isfinite(plain.largest):
             return plain
     gaps = _gaps(a, b)
@@ -75,6 +92,8 @@ def distance(a: Tensor | None, b: Tensor | None, *, finite_only: bool = False) -
 
 def size(tensor: Tensor) -> Distance:
     """The distance of the finite elements from zero."""
+    if tensor.is_floating_point() and math.isfinite((plain := _norms(_computable(tensor))).largest):
+        return plain
     return _norms(_computable(tensor).abs().nan_to_num_(posinf=0))
 
 
@@ -91,7 +110,9 @@ def cosine(a: Tensor, b: Tensor) -> float:
     a, b = _wide(a).flatten(), _wide(b).flatten()
     if not (a.sum() + b.sum()).isfinite():
         a, b = (tensor[a.isfinite() & b.isfinite()] for tensor in (a, b))
-    product = torch.vdot(a / (size(a).rms or 1.0), b / (size(b).rms or 1.0)).real.item()
+    unit_a, unit_b = size(a).rms or 1.0, size(b).rms or 1.0
+    pieces = zip(a.split(_PIECE), b.split(_PIECE), strict=True)
+    product = math.fsum(torch.vdot(x / unit_a, y / unit_b).real.item() for x, y in pieces)
     return max(-1.0, min(1.0, product / max(1, len(a))))
 
 

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.compat.patches import patched, setting, shared
+from rngparity.core.shelf import SMALL, Shelved, is_plain
 from rngparity.core.wording import describe
 from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
@@ -85,7 +86,7 @@ class Float64(TorchDispatchMode):
         super().__init__()
         self.failure: str | None = None
         self._decides = decides
-        self._twins: WeakKeyDictionary[Any, tuple[torch.dtype, Tensor]] = WeakKeyDictionary()
+        self._twins: WeakKeyDictionary[Any, tuple[torch.dtype, Tensor | Shelved]] = WeakKeyDictionary()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -103,6 +104,13 @@ class Float64(TorchDispatchMode):
                 if not tensor.equal(former):
                     self._store(tensor, tensor.detach().to(wide_dtype(tensor.dtype)))
         return result
+
+    def shelve_twin(self, tensor: Tensor | None) -> None:
+        """Put the tensor's twin away until an op needs it again."""
+        if tensor is not None and is_plain(tensor) and tensor.nbytes >= SMALL:
+            unit, numbers = self._twins.get(memory := tensor.untyped_storage(), (None, None))
+            if unit is not None and isinstance(numbers, Tensor):
+                self._twins[memory] = (unit, Shelved(numbers))
 
     def wide(self, tensor: Tensor) -> Tensor:
         """The tensor as the reference has it."""
@@ -174,10 +182,13 @@ class Float64(TorchDispatchMode):
             return None
         memory = tensor.untyped_storage()
         unit, numbers = self._twins.get(memory, (None, None))
+        if unit is not None and isinstance(numbers, Shelved):
+            numbers = numbers.load()  # ours alone, so it may be written to
+            self._twins[memory] = (unit, numbers)
         # Memory that was resized, viewed as other bits or lent to NumPy may have changed unseen.
-        if numbers is None or unit != _unit(tensor) or len(numbers) != memory.nbytes() // unit.itemsize:
+        if not isinstance(numbers, Tensor) or unit != _unit(tensor):
             return None
-        if not memory.resizable():
+        if len(numbers) != memory.nbytes() // unit.itemsize or not memory.resizable():
             return None
         if tensor.is_complex():
             numbers = numbers[: len(numbers) // 2 * 2].view(torch.complex128)

@@ -3,13 +3,14 @@ float64 eager.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from rngparity.compare.distance import identical
 from rngparity.compare.float64 import Float64, NoReference
@@ -17,10 +18,21 @@ from rngparity.compare.metadata import CallMetadata, aliases_of, form_of
 from rngparity.compare.rounding import Jitter
 from rngparity.core.blame import Raised
 from rngparity.core.evidence import Evidence
+from rngparity.core.shelf import Shelf, Shelved
 from rngparity.core.trees import tensors_of
 from rngparity.running.inputs import Inputs
 from rngparity.running.reference import Context, Reference
-from rngparity.running.subject import Conditions, Invoke, Run, Start, Subject, Values, frozen, gradient_name
+from rngparity.running.subject import (
+    Conditions,
+    Invoke,
+    Run,
+    Start,
+    Subject,
+    Values,
+    frozen,
+    gradient_name,
+    shelved,
+)
 from rngparity.running.variants import Grad
 from rngparity.tracing.flow import is_dense, local_of
 from rngparity.tracing.kernels import KernelDraw
@@ -121,7 +133,7 @@ class ObservedCall:
     """
 
     run: Run
-    tensors: Values
+    tensors: Shelf[str]
     metadata: CallMetadata
     without_gradient: frozenset[str]
 
@@ -130,12 +142,14 @@ def observe(subject: Subject, spec: CallSpec, call: Callable[[Conditions], Run])
     """Make the call through `call`, and note what the frozen values of a run do not show."""
     captured = subject.captured
     held = {captured.name(saved): saved.tensor for saved in captured.tensors.values()}
-    arguments, former, leaves = Values(), Values(), Values()
+    arguments: dict[str, Tensor] = {}
+    former: dict[str, Shelved] = {}
+    leaves: dict[str, Tensor] = {}
     forms, aliases = {}, set[tuple[str, str]]()
 
     def before(inputs: Inputs, differentiable: Values) -> None:
         arguments.update(subject.named_inputs(inputs))
-        former.update({name: frozen(tensor) for name, tensor in arguments.items()})
+        former.update({name: shelved(tensor) for name, tensor in arguments.items()})
         leaves.update({gradient_name(name): leaf for name, leaf in differentiable.items()})
 
     def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
@@ -143,10 +157,12 @@ def observe(subject: Subject, spec: CallSpec, call: Callable[[Conditions], Run])
         aliases.update(aliases_of(outputs, arguments | held))
 
     run = call(spec.conditions(subject, before, after))
-    written = {name for name, tensor in arguments.items() if not identical(frozen(tensor), former[name])}
+    written = {name for name, now in arguments.items() if not identical(frozen(now), former[name].load())}
     if not spec.varies_parameters:
         written |= set(map(captured.name, captured.written()))
-    gradients = run.gradients or {name: frozen(torch.zeros_like(leaf)) for name, leaf in leaves.items()}
+    gradients = run.gradients or Shelf.of(
+        (name, frozen(torch.zeros_like(leaf))) for name, leaf in leaves.items()
+    )
     return ObservedCall(
         run,
         run.values | gradients,
@@ -179,24 +195,24 @@ class EagerReplay:
             raise Diverged(str(error)) from error
         if replay.diverged and sources:
             raise Diverged("it makes other draws")
-        self._streams = {} if replay.diverged else replay.streams
+        self._streams = {} if replay.diverged else {i: Shelved(each) for i, each in replay.streams.items()}
         self._given = {index: stream for index, stream in self._streams.items() if index in sources}
 
     @cached_property
-    def undetermined(self) -> dict[str, Tensor]:
+    def undetermined(self) -> Values:
         """The elements that depend on unknown numbers, as on a dropout's mask where its input is zero."""
-        if not any(stream.isnan().any() for stream in self._given.values()):
+        if not any(stream.load().isnan().any() for stream in self._given.values()):
             return {}
         other, plain = self._tensors(self._replay(self._given, fill=0.0), nullcontext), self.plain.tensors
-        shared = [name for name in plain if name in other and other[name].shape == plain[name].shape]
-        masks = {name: ~torch.isclose(other[name], plain[name], 0, 0, equal_nan=True) for name in shared}
-        return {name: mask for name, mask in masks.items() if mask.any()}
+        shared = [name for name in plain if name in other and other.shape(name) == plain.shape(name)]
+        masks = ((name, ~torch.isclose(other[name], plain[name], 0, 0, equal_nan=True)) for name in shared)
+        return Shelf.of((name, mask) for name, mask in masks if mask.any())
 
-    def jittered(self, jitter: Jitter) -> Values:
+    def jittered(self, jitter: Jitter) -> Shelf[str]:
         """Eager's own draws are made anew, as rounding may tip one whose parameters were computed."""
         return self._tensors(self._replay(self._given), lambda: jitter)
 
-    def in_float64(self) -> Values:
+    def in_float64(self) -> Shelf[str]:
         """Raises `NoReference`."""
         for index, recorded in self._recording.kernels.items():
             if recorded.kernel.kernel.family == "hidden":
@@ -206,17 +222,27 @@ class EagerReplay:
         except NoReference:
             return self._twins(Float64(decides=False))
 
-    def _twins(self, mode: Float64) -> Values:
-        subject, exact, leaves = self._reference.subject, Values(), Values()
+    def _twins(self, mode: Float64) -> Shelf[str]:
+        subject, hooks = self._reference.subject, ExitStack()
+        kept: dict[str, Shelved] = {}
+        leaves: dict[str, Tensor] = {}
+
+        def before(_: Inputs, differentiable: dict[str, Tensor]) -> None:
+            leaves.update(differentiable)
+            # Together the gradients' twins are twice as large as the model.
+            for leaf in filter(is_dense, leaves.values()):
+                hooks.enter_context(_when_accumulated(leaf, mode.shelve_twin))
 
         def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
             for name, value in (outputs | subject.side_effects(inputs)).items():
-                exact[name] = frozen(mode.wide(value) if isinstance(value, Tensor) else value)
+                kept[name] = shelved(mode.wide(value) if isinstance(value, Tensor) else value)
 
-        conditions = self._spec.conditions(subject, lambda _, found: leaves.update(found), after)
         try:
             # Every draw is written anew, so that a kernel that also applies its numbers does so in float64.
-            self._run(self._replay(self._streams), conditions, mode.running)
+            with hooks:
+                self._run(
+                    self._replay(self._streams), self._spec.conditions(subject, before, after), mode.running
+                )
         except Raised as error:
             raise NoReference(mode.failure or f"the program fails beside it ({error})") from error
         if mode.failure is not None:
@@ -225,19 +251,21 @@ class EagerReplay:
             is_none = leaf.grad is None or gradient_name(name) in self.plain.without_gradient
             gradient = torch.zeros_like(leaf) if is_none else leaf.grad
             assert gradient is not None
-            exact[gradient_name(name)] = frozen(mode.wide(gradient))
-        if any(name not in exact or exact[name].shape != t.shape for name, t in self.plain.tensors.items()):
+            kept[gradient_name(name)] = shelved(mode.wide(gradient))
+            leaf.grad = None  # and with it goes the twin
+        exact, plain = Shelf(kept), self.plain.tensors
+        if any(name not in exact or exact.shape(name) != plain.shape(name) for name in plain):
             raise NoReference("in float64 the program takes another path")
         return exact
 
     def _if_needed(self, replay: Replay) -> Replay | None:
         return replay if self._recording.kernels else None
 
-    def _replay(self, streams: Mapping[int, Tensor], fill: float = 1.0) -> Replay | None:
+    def _replay(self, streams: Mapping[int, Shelved], fill: float = 1.0) -> Replay | None:
         sources = {index: partial(_stream, stream) for index, stream in streams.items()}
         return self._if_needed(Replay(self._recording, sources, fill))
 
-    def _tensors(self, replay: Replay | None, mode: Context) -> Values:
+    def _tensors(self, replay: Replay | None, mode: Context) -> Shelf[str]:
         run = self._run(replay, self._conditions, mode)
         return run.values | run.gradients
 
@@ -253,8 +281,16 @@ class EagerReplay:
         return self._reference.run_under(self._start, conditions, partial(both, forward))
 
 
-def _stream(stream: Tensor, event: KernelDraw, _: object) -> Tensor:
+@contextmanager
+def _when_accumulated(leaf: Tensor, hear: Callable[[Tensor | None], None]) -> Iterator[None]:
+    """The hook is on the node, which lasts as long as this block. One on the leaf would leave a trace."""
+    node = get_gradient_edge(leaf).node
+    with node.register_hook(lambda *_: hear(leaf.grad)):
+        yield
+
+
+def _stream(kept: Shelved, event: KernelDraw, _: object) -> Tensor:
     """As the result of an op, which jitter moves: a fused kernel may use a draw before it is rounded."""
-    own = event.call.stream(event.result)
+    stream, own = kept.load(), event.call.stream(event.result)
     assert own is not None
     return stream.to(own.dtype) * 1 if own.is_floating_point() else stream

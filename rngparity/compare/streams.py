@@ -16,7 +16,14 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
-from rngparity.compare.distance import Distance, describe_difference, distance, identical, last_place
+from rngparity.compare.distance import (
+    Distance,
+    describe_difference,
+    distance,
+    identical,
+    identical_in,
+    last_place,
+)
 from rngparity.compare.rounding import HONEST, Jitter, Noise
 from rngparity.core.draws import spread
 from rngparity.running.reference import Reference
@@ -81,7 +88,7 @@ class StreamComparator:
         self, a: Values, b: Values, seed: int, names: Iterable[str], *, quick: bool = False
     ) -> StreamComparison:
         """Compare the values `names`. `quick` is for searches, and looks for no ties."""
-        differing = [name for name in names if not identical(a.get(name), b.get(name))]
+        differing = [name for name in names if not identical_in(a, b, name)]
         verdicts = {name: self._judge(name, a.get(name), b.get(name), seed, quick) for name in differing}
         verdict = max(verdicts.values(), default=Verdict.SAME)
         if verdict is Verdict.SAME or quick:
@@ -177,8 +184,9 @@ class StreamComparator:
         finite, changed = dict.fromkeys(plain, Distance()), set()
         for measured in map(self._measured, runs):
             for name, value in plain.items():
-                finite[name] |= distance(value, measured.get(name), finite_only=True)
-                if not identical(value, measured.get(name)):
+                other = measured.get(name)
+                finite[name] |= distance(value, other, finite_only=True)
+                if not finite[name] and not identical(value, other):
                     changed.add(name)
         # No rounding comes near a change that shows only in the shape, or in where the infinities are.
         return finite | {name: Distance(math.inf, math.inf) for name in changed if not finite[name]}

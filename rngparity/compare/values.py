@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from rngparity.compare.distance import Distance, cosine, describe_difference, di
 from rngparity.compare.metadata import Discrepancy, Mismatch
 from rngparity.compare.reference_runs import EagerReplay, ObservedCall
 from rngparity.compare.rounding import HONEST, TIE_RUNS, Noise
+from rngparity.core.shelf import Derived, Shelf
 from rngparity.report.accuracy import Accuracy, Grade
 from rngparity.running.subject import Values
 
@@ -56,6 +57,30 @@ def _patched(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor if _is_finite(tensor) else torch.where(tensor.isfinite(), tensor, other)
 
 
+class _Parts:
+    """What is compared of a call: each tensor less its undetermined elements, and its small ones apart."""
+
+    def __init__(self, replay: EagerReplay, wholes: list[str]) -> None:
+        self._replay, self._wholes = replay, wholes
+        gaps = ((name, _small_elements(replay.plain.tensors[name])) for name in wholes)
+        self._small = Shelf.of((name, small) for name, small in gaps if small is not None)
+        self.whole_of = {_name_of_small(name): name for name in self._small}
+        self._undetermined = replay.undetermined if wholes else {}
+
+    def of(self, tensors: Shelf[str]) -> Values:
+        names = []
+        for name in self._wholes:
+            if name in tensors and tensors.shape(name) == self._replay.plain.tensors.shape(name):
+                names += [name, _name_of_small(name)] if name in self._small else [name]
+        return Derived(names, partial(self._part, tensors))
+
+    def _part(self, tensors: Values, name: str) -> Tensor:
+        if (whole := self.whole_of.get(name)) is not None:
+            return self._part(tensors, whole).masked_fill(~self._small[whole], 0)
+        tensor, undetermined = _comparable(tensors[name]), self._undetermined.get(name)
+        return tensor if undetermined is None else tensor.masked_fill(undetermined, 0)
+
+
 class ValueComparison:
     """One call of an executor beside eager's with the same inputs and streams.
 
@@ -73,22 +98,21 @@ class ValueComparison:
             comparable = self.eagers.tensors.keys() - (
                 observed.without_gradient & self.eagers.without_gradient
             )
-        self._wholes = [name for name in replay.plain.tensors if name in comparable]
-        gaps = {name: _small_elements(replay.plain.tensors[name]) for name in self._wholes}
-        self._small = {name: small for name, small in gaps.items() if small is not None}
-        self._whole_of = {_name_of_small(name): name for name in self._small}
-        self._own, self._eager = self._parts(observed.tensors), self._parts(replay.plain.tensors)
-        self._noise = Noise(self._eager, lambda jitter: self._parts(replay.jittered(jitter)), salt)
+        self._parts = parts = _Parts(replay, [name for name in replay.plain.tensors if name in comparable])
+        self._own, self._eager = parts.of(observed.tensors), parts.of(replay.plain.tensors)
+        self._noise = Noise(self._eager, lambda jitter: parts.of(replay.jittered(jitter)), salt)
         self._eagers_errors: dict[str, Distance] = {}
         self.names = list(self._eager)
 
     @cached_property
     def differing(self) -> list[str]:
-        return [name for name in self.names if not identical(self._own[name], self._eager[name])]
+        own, eager = self.observed.tensors, self.eagers.tensors
+        names = [name for name in self.names if not own.shares(self.whole_name(name), eager)]
+        return [name for name in names if not identical(self._own[name], self._eager[name])]
 
     def whole_name(self, name: str) -> str:
         """The tensor itself, for a name that stands for its small elements."""
-        return self._whole_of.get(name, name)
+        return self._parts.whole_of.get(name, name)
 
     def exact_mismatches(self) -> list[Mismatch]:
         found = list(self.observed.metadata.mismatches(self.eagers.metadata))
@@ -164,7 +188,7 @@ class ValueComparison:
 
     @cached_property
     def _exact(self) -> Values:
-        return self._parts(self._replay.in_float64())
+        return self._parts.of(self._replay.in_float64())
 
     def _eagers_error(self, name: str) -> Distance:
         if name not in self._eagers_errors:
@@ -206,13 +230,3 @@ class ValueComparison:
             if name in other:
                 odd &= _same_kind(other[name], eager)
         return odd if odd.any() else None
-
-    def _parts(self, tensors: Values) -> Values:
-        parts = {}
-        for name in self._wholes:
-            if name in tensors and tensors[name].shape == self.eagers.tensors[name].shape:
-                tensor, undetermined = _comparable(tensors[name]), self._replay.undetermined.get(name)
-                parts[name] = tensor if undetermined is None else tensor.masked_fill(undetermined, 0)
-                if name in self._small:
-                    parts[_name_of_small(name)] = parts[name].masked_fill(~self._small[name], 0)
-        return parts

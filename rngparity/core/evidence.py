@@ -1,6 +1,6 @@
 """What an executor shows of itself during a call: how much it compiled, and into which kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rngparity.core.draws import Line, ObservedDraw
@@ -63,7 +63,7 @@ class Evidence:
 
     coverage: Coverage = Coverage(True, "plain PyTorch")
     cuts: Cuts | None = None
-    observed_draws: list[ObservedDraw] = field(default_factory=list)
+    observed_draws: Sequence[ObservedDraw] = ()
     extras: int = 0
     has_graphs: bool = False
     graph_safe: tuple[bytes, ...] = ()

@@ -149,7 +149,10 @@ def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:
             ) from error
         return twin
 
-    return visit(tree)
+    try:
+        return visit(tree)
+    finally:
+        rebuilt = replace  # ends the two closures' cycle, which would keep every copy until a collection
 
 
 def name_of_path(root: str, path: Path) -> str:

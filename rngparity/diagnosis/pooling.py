@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rngparity.compare.chance import FALSE_ALARM_RATE
-from rngparity.compare.distance import identical
+from rngparity.compare.distance import identical_in
 from rngparity.compare.laws import Flaw, Numbers, by_draw, has_independent_elements, numbers_of
 from rngparity.compare.marginals import Marginals
 from rngparity.compare.reuse import detectable_run, reuse
@@ -90,7 +90,7 @@ def _runs(in_a_row: Callable[[int, int], list[Run]], calls: Sequence[Call]) -> l
 
 def _are_alike(runs: Sequence[Run], others: Sequence[Run]) -> bool:
     return all(
-        run.after == other.after and all(identical(v, other.values.get(k)) for k, v in run.values.items())
+        run.after == other.after and all(identical_in(run.values, other.values, name) for name in run.values)
         for run, other in zip(runs, others, strict=True)
     )
 

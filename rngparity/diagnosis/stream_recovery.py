@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rngparity.backends.stream_models import GRAPH_SAFE_STREAMS, Style
-from rngparity.compare.distance import distance, identical
+from rngparity.compare.distance import distance, identical_in
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.draws import Exposure, is_torchs_default
+from rngparity.core.shelf import Shelf
 from rngparity.diagnosis.decoding import decode, with_late_draws
 from rngparity.diagnosis.schedules import (
     EARLY_GUESSES,
@@ -114,9 +115,14 @@ class StreamHypothesis:
             return {index: stream for index, stream in streams.items() if index in live}
         return None
 
-    def streams(self, seed: int, nth: int = 0) -> dict[int, Tensor] | None:
+    def streams(self, seed: int, nth: int = 0) -> Mapping[int, Tensor] | None:
         """The same, kept for whoever asks again."""
-        return self.trial.memo((self, seed, nth), lambda: self.confirmed(seed, nth))
+
+        def shelved() -> Shelf[int] | None:
+            streams = self.confirmed(seed, nth)
+            return None if streams is None else Shelf.of(streams.items())
+
+        return self.trial.memo((self, seed, nth), shelved)
 
     def is_faithful(self, seed: int, nth: int = 0) -> bool:
         """Whether every live draw was exposed, and doing so left the outputs as they were."""
@@ -126,7 +132,7 @@ class StreamHypothesis:
         wanted = recording.live_returning(self.variant.outputs).intersection(schedulable(recording))
         values = self.trial.in_a_row(self.exposed, seed, nth + 1, self.call)[nth].values
         comparator = stream_comparator(self.trial.reference, self.variant.grad, self.call)
-        unchanged = all(identical(values.get(name), value) for name, value in observed.items())
+        unchanged = all(identical_in(values, observed, name) for name in observed)
         unchanged = unchanged or comparator.compare(values, observed, seed, observed).verdict is Verdict.SAME
         return unchanged and wanted <= (self.sources(seed, nth) or {}).keys()
 

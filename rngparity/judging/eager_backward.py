@@ -18,6 +18,7 @@ from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.blame import Raised, under_test
 from rngparity.core.draws import Draw
 from rngparity.core.evidence import Evidence
+from rngparity.core.shelf import Shelf
 from rngparity.core.trees import tensors_of
 from rngparity.generators import fingerprints
 from rngparity.generators.cuda import default_generators
@@ -293,7 +294,7 @@ def _is_linear(reference: Reference) -> bool:
         plain, scaled = (
             reference.run_under(reference.seed, c) for c in (PLAIN, replace(PLAIN, around=tripling))
         )
-        thirds = {name: gradient / 3 for name, gradient in scaled.gradients.items()}
+        thirds = Shelf.of((name, gradient / 3) for name, gradient in scaled.gradients.items())
         return not _differ(reference, plain, replace(scaled, gradients=thirds), reference.seed)
 
     return reference.memo(_is_linear, measure)

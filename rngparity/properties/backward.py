@@ -11,8 +11,6 @@ Where eager's own backward pass draws, `judging/drawing_backward.py` takes their
 import math
 from functools import partial
 
-import torch
-
 from rngparity.compare.finite_differences import SlopeTest
 from rngparity.compare.streams import StreamComparison, Verdict, stream_comparator
 from rngparity.core.verdicts import Cause
@@ -37,7 +35,7 @@ from rngparity.judging.gradients import (
 from rngparity.judging.property import Property, needs_autograd, needs_draws
 from rngparity.judging.result import PropertyResult, Topic
 from rngparity.report.findings import Explanation
-from rngparity.running.subject import Conditions
+from rngparity.running.subject import Conditions, Values
 from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad
 
@@ -124,7 +122,7 @@ def _matches_replay(trial: Trial, result: PropertyResult, hypothesis: StreamHypo
         return False
     own = trial.run_again(WITH_GRAD, seed, PLAIN)
 
-    def replayed(fill: float) -> dict[str, torch.Tensor]:
+    def replayed(fill: float) -> Values:
         return reference.replay(own.start, PLAIN, hypothesis.recording(seed), sources, fill)[0].gradients
 
     expected = replayed(1.0)

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
 from rngparity.compare.dependence import agreement, eager_streams, is_the_programs_own
-from rngparity.compare.distance import identical
+from rngparity.compare.distance import identical_in
 from rngparity.compare.streams import Verdict, stream_comparator
 from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
@@ -40,8 +40,10 @@ def check(trial: Trial, result: PropertyResult) -> None:
 
 def _repeats(runs: Sequence[Run], name: str, back: int) -> list[bool]:
     """For each call after the first, whether it gave what one of so many calls before it gave."""
-    values = [run.values.get(name) for run in runs]
-    return [any(identical(values[n], old) for old in values[:n][-back:]) for n in range(1, len(values))]
+    values = [run.values for run in runs]
+    return [
+        any(identical_in(values[n], old, name) for old in values[:n][-back:]) for n in range(1, len(values))
+    ]
 
 
 def _outputs_are_fresh(trial: Trial, result: PropertyResult, variant: Variant) -> bool:
@@ -124,7 +126,7 @@ def _moves_on(hypothesis: StreamHypothesis) -> bool:
 
 
 def _of_two_calls(
-    streams: Callable[[int, int], dict[int, Tensor] | None],
+    streams: Callable[[int, int], Mapping[int, Tensor] | None],
 ) -> Callable[[int], dict[tuple[int, int], Tensor] | None]:
     def at(seed: int) -> dict[tuple[int, int], Tensor] | None:
         calls = [streams(seed, nth) for nth in (0, 1)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rngparity.core.errors import ProgramError
+from rngparity.core.shelf import Shelved
 from rngparity.tracing.flow import is_dense, memory_of
 
 _MOST_BYTES = 2**26
@@ -17,7 +18,7 @@ _MOST_BYTES = 2**26
 class _Bystander:
     tensor: Tensor
     version: int
-    copy: Tensor | None
+    copy: Shelved | None
     grad: Tensor | None
 
 
@@ -33,7 +34,7 @@ class Bystanders:
         self._bytes += tensor.nbytes if fits else 0
         grad = tensor.grad if tensor.is_leaf else None
         self._known[id(tensor)] = _Bystander(
-            tensor, tensor._version, tensor.detach().clone() if fits else None, grad
+            tensor, tensor._version, Shelved(tensor.detach().clone()) if fits else None, grad
         )
         if grad is not None:  # a backward pass would add to it in place
             self.add(grad)
@@ -47,7 +48,7 @@ class Bystanders:
             if tensor.is_leaf and tensor.grad is not each.grad:
                 tensor.grad = each.grad
             if tensor._version != each.version and each.copy is not None:
-                tensor.data.copy_(each.copy)
+                tensor.data.copy_(each.copy.load())
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (each.version,))
 
     def require_unchanged(self, but_for: Container[int], saved_memory: Container[int]) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
+from rngparity.core.shelf import unobserved
 from rngparity.core.trees import tensors_of, walk
 from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
@@ -24,17 +24,10 @@ from rngparity.running.bystanders import Bystanders
 from rngparity.running.histories import Histories
 from rngparity.running.inputs import require_covered_device, require_found
 from rngparity.running.python_state import PythonState
-from rngparity.tracing.flow import is_dense, local_of, memory_of
+from rngparity.running.saved_memory import SavedMemory
+from rngparity.tracing.flow import is_dense, memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
 from rngparity.tracing.recording import generator_name
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    """All the memory behind a tensor. Writing to it does not disturb the tensor's version counter."""
-    local: Tensor = local_of(tensor)
-    if type(local) not in (Tensor, torch.nn.Parameter) or local.layout != torch.strided:
-        return local.data
-    return torch.empty(0, dtype=torch.uint8, device=local.device).set_(local.untyped_storage())
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ class CapturedState:
         self.tensors: dict[int, SavedTensor] = {}
         self._names: dict[int, str] = {}
         self._states: list[object] = []
-        self._memory: dict[int, tuple[Tensor, Tensor]] = {}
+        self._memory: dict[int, SavedMemory] = {}
         self._owners: dict[int, object] = {}
         self._sparse: dict[int, _SparseCopy] = {}
         self._python, self._histories = PythonState(self._found), Histories()
@@ -71,8 +64,7 @@ class CapturedState:
         """Save `thing` if it is state, and new."""
         if self._saving:
             return
-        # The saving is no part of the program, and may happen in the middle of it.
-        with replaced(self, "_saving", True), torch._C.DisableTorchFunction(), _disable_current_modes():
+        with replaced(self, "_saving", True), unobserved():
             self._save(thing)
 
     def notice_references(self, fn: Any, inputs: Any) -> None:
@@ -99,11 +91,11 @@ class CapturedState:
         return [owner for owner in self._owners.values() if isinstance(owner, torch.nn.Module)]
 
     def name(self, saved: SavedTensor) -> str:
-        position = list(self.tensors).index(id(saved.tensor))
-        return self._names.get(id(saved.tensor), f"captured tensor {position}")
+        key = id(saved.tensor)
+        return self._names.get(key) or f"captured tensor {list(self.tensors).index(key)}"
 
     def written(self) -> Iterator[SavedTensor]:
-        changed = {memory for memory, (now, before) in self._memory.items() if not torch.equal(now, before)}
+        changed = {key for key, memory in self._memory.items() if memory.is_written}
         sparse = {key for key, each in self._sparse.items() if each.is_written}
         return (s for key, s in self.tensors.items() if key in sparse or memory_of(s.data) in changed)
 
@@ -135,9 +127,8 @@ class CapturedState:
         self._bystanders.restore(self.tensors)
         for tensor, name in self._unhooked:
             (getattr(tensor, name) or {}).clear()
-        for now, before in self._memory.values():
-            if not torch.equal(now, before):
-                now.copy_(before)
+        for memory in self._memory.values():
+            memory.put_back()
         for saved in self.tensors.values():
             if not _same_view(saved.tensor, saved.data):
                 saved.tensor.data = saved.data
@@ -197,10 +188,9 @@ class CapturedState:
                 self._unhooked.append((tensor, name))
             self._python.save(getattr(tensor, name))  # a hook may step an optimizer
         if memory_of(tensor) not in self._memory and tensor.layout == torch.strided:
-            now = _bytes_of(tensor)
-            self._memory[memory_of(tensor)] = (now, now.clone())
+            self._memory[memory_of(tensor)] = SavedMemory(tensor)
         elif tensor.layout != torch.strided and version is not None:
-            self._sparse[id(tensor)] = _SparseCopy(tensor, tensor.detach().clone(), version)
+            self._sparse[id(tensor)] = _SparseCopy(tensor, tensor.detach().to("cpu", copy=True), version)
 
     def _save_owner(self, owner: torch.nn.Module | torch.optim.Optimizer) -> None:
         self._owners[id(owner)] = owner
@@ -260,7 +250,7 @@ class _SparseCopy:
             return
         try:
             with torch.no_grad():
-                self.tensor.copy_(self.copy)
+                self.tensor.copy_(self.copy.to(self.tensor.device))
         except RuntimeError as error:
             raise ProgramError(
                 f"the function writes to a captured {self.tensor.layout} tensor, which cannot be restored "

@@ -15,6 +15,8 @@ from rngparity.compat.thunder_patches import thunder_symbol_made_portable
 from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Evidence
+from rngparity.core.heap import trim_if_due
+from rngparity.core.shelf import SMALL, Shelf, Shelved, is_plain
 from rngparity.core.trees import name_of_path, walk
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
 from rngparity.generators.cuda import default_generators
@@ -23,7 +25,8 @@ from rngparity.running.inputs import Inputs, copy_tensors
 from rngparity.running.variants import Grad
 from rngparity.tracing.flow import is_distributed, local_of
 
-Values = dict[str, Tensor]
+Values = Mapping[str, Tensor]
+"""Looking one up may read it from disk, so hold few at a time."""
 States = list[tuple[object, object]]
 Start = int | States
 """A seed, or the states of some generators."""
@@ -41,9 +44,9 @@ class Run:
         before, after: The generators' fingerprints.
     """
 
-    values: Values
+    values: Shelf[str]
     returned: tuple[str, ...]
-    gradients: Values
+    gradients: Shelf[str]
     start: States
     before: dict[str, bytes]
     after: dict[str, bytes]
@@ -88,6 +91,12 @@ def frozen(value: Any) -> Tensor:
     if array.dtype.kind in "biufc":
         return torch.from_numpy(array)
     return torch.tensor(list(repr(value).encode()))
+
+
+def shelved(value: Any) -> Shelved:
+    """The same, put away."""
+    is_large = isinstance(value, Tensor) and is_plain(value) and value.nbytes >= SMALL
+    return Shelved.copy_of(value) if is_large else Shelved(frozen(value))
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -154,6 +163,7 @@ class Subject:
     def observe(self, invoke: Invoke, conditions: Conditions) -> Run:
         """Make one call, from the generators' present state."""
         self.captured.reset()
+        trim_if_due()
         inputs, leaves = self._prepare(conditions)
         self._given = self.named_inputs(inputs)
         if conditions.around is not None:
@@ -164,8 +174,10 @@ class Subject:
         with torch.set_grad_enabled(conditions.grad is not Grad.NO_GRAD), self._on_default_device():
             outputs, evidence = invoke(*inputs)
         after = fingerprints(self.captured.generators)
-        values = {name: frozen(value) for name, value in (outputs | self.side_effects(inputs)).items()}
-        self._given, gradients = {}, {}
+        values = Shelf(
+            {name: shelved(value) for name, value in (outputs | self.side_effects(inputs)).items()}
+        )
+        self._given, gradients = {}, Shelf[str]()
         if conditions.backward is not None:
             with self._on_default_device():
                 gradients = _gradients(outputs, leaves, conditions.backward)
@@ -244,21 +256,23 @@ def _shifted(copy: Tensor, shift: Tensor) -> Tensor:
 
 def _gradients(
     outputs: dict[str, Any], leaves: dict[str, Tensor], context: Callable[[], AbstractContextManager[Any]]
-) -> Values:
+) -> Shelf[str]:
     roots = {name: out for name, out in outputs.items() if isinstance(out, Tensor) and out.requires_grad}
     roots = {name: out.to_local() if is_distributed(out) else out for name, out in roots.items()}  # type: ignore[attr-defined]
     if not roots:
-        return {}
+        return Shelf()
     cotangents = [cotangent(name, root) for name, root in roots.items()]
     for leaf in leaves.values():
         leaf.grad = None
     with context():
         # Reentrant checkpoints refuse `torch.autograd.grad`.
         under_test(torch.autograd.backward, list(roots.values()), cotangents)
-    grads = {
-        name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()
-    }
-    return {gradient_name(name): frozen(grad) for name, grad in grads.items()}
+    return Shelf(
+        {
+            gradient_name(name): shelved(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
+            for name, leaf in leaves.items()
+        }
+    )
 
 
 def gradient_name(name: str) -> str:

@@ -1,6 +1,6 @@
 """One program under one executor: each variant compiled once, each run made once."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
@@ -15,9 +15,10 @@ from rngparity.backends.parts import Bypass
 from rngparity.compat.dynamo import forced_eager
 from rngparity.compat.thunder_patches import stalls_refused
 from rngparity.core.blame import Raised, under_test
-from rngparity.core.draws import Site
+from rngparity.core.draws import ObservedDraw, Site
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Cuts, Evidence
+from rngparity.core.shelf import Shelved, is_plain
 from rngparity.core.trees import output_paths, outputs_of
 from rngparity.core.wording import describe
 from rngparity.running.isolation import Isolation
@@ -111,7 +112,26 @@ class CompiledVariant:
         coverage = under_test(executor.coverage, compiled.function, seen)
         has_graphs = compiled.uses_dynamo and bool(seen.graphs)
         segments = None if cuts is None else tuple(cuts)
-        return outputs, Evidence(coverage, segments, draws, extras, has_graphs, tuple(graph_safe))
+        return outputs, Evidence(
+            coverage, segments, _ShelvedDraws(draws), extras, has_graphs, tuple(graph_safe)
+        )
+
+
+class _ShelvedDraws(Sequence[ObservedDraw]):
+    """Exposed draws, which would otherwise stay on the GPU with every run that is kept."""
+
+    def __init__(self, draws: Sequence[ObservedDraw]) -> None:
+        self._draws = [
+            (site, Shelved.copy_of(value) if isinstance(value, Tensor) and is_plain(value) else value)
+            for site, value in draws
+        ]
+
+    def __getitem__(self, position: Any) -> Any:
+        site, value = self._draws[position]
+        return site, value.load() if isinstance(value, Shelved) else value
+
+    def __len__(self) -> int:
+        return len(self._draws)
 
 
 def _note_loose_draw(seen: Observation, call: KernelCall, stream: Tensor | None) -> None:

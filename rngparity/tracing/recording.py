@@ -12,6 +12,7 @@ import torch
 from torch.utils import checkpoint
 
 from rngparity.core.draws import UNSEEN, Draw, Line
+from rngparity.core.shelf import ShelvedArguments, is_plain, unobserved
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given
@@ -36,20 +37,44 @@ def is_dtensor_factory(stack: Iterable[Line | None]) -> bool:
     return any(line is not None and line.file == _DTENSOR_API for line in islice(stack, 2))
 
 
-@dataclass(frozen=True)
+def _without_history(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself would keep every activation that led to it."""
+    return tensor.detach().clone() if is_plain(tensor) else tensor
+
+
 class RecordedKernel:
     """A draw that torch made, with what it takes to make it again.
 
     Attributes:
+        call_number: That of `call`, without loading its arguments.
         is_on_a_shard: Its operand was computed from a shard of a DTensor, and may be a plain tensor.
     """
 
-    draw: Draw
-    kernel: KernelCall
-    call: TorchCall
-    stack: tuple[Line, ...]
-    shard: Shard | None = None
-    is_on_a_shard: bool = False
+    def __init__(
+        self,
+        draw: Draw,
+        kernel: KernelCall,
+        call: TorchCall,
+        stack: tuple[Line, ...],
+        shard: Shard | None = None,
+        is_on_a_shard: bool = False,
+    ) -> None:
+        self.draw, self.stack, self.shard, self.is_on_a_shard = draw, stack, shard, is_on_a_shard
+        self.call_number = call.number
+        self._op, self._name, self._function = kernel.op, call.name, call.function
+        with unobserved():
+            kernel = kernel.detached()
+            self._of_kernel = ShelvedArguments((kernel.args, kernel.kwargs))
+            self._of_call = ShelvedArguments((call.given.args, call.given.kwargs), _without_history)
+
+    @property
+    def kernel(self) -> KernelCall:
+        """Large arguments are loaded anew each time."""
+        return KernelCall(self._op, *self._of_kernel.load())
+
+    @property
+    def call(self) -> TorchCall:
+        return TorchCall(self.call_number, self._name, self._function, Given(*self._of_call.load()))
 
     @property
     def is_checkpointed(self) -> bool:
@@ -187,7 +212,7 @@ class Recorder:
         dtype = results[0].dtype if results else None
         draw = self._add("uniform_like" if place.portable else call.name, event.shape, dtype, name, place)
         self.recording.kernels[draw.index] = RecordedKernel(
-            draw, kernel.detached(), call, place.stack, self.flow.shard, self.flow.is_on_a_shard
+            draw, kernel, call, place.stack, self.flow.shard, self.flow.is_on_a_shard
         )
         self.flow.shard = None
         self.flow.pending = (self.flow.pending[0] | {draw.index}, [] if stream is None else [stream])

@@ -129,7 +129,7 @@ def align(recording: Recording, observed_draws: Sequence[ObservedDraw]) -> dict[
             continue
         first, *waiting = waiting[position:]
         found[first.draw.index] = (site, value)
-        while not site.loose and waiting and waiting[0].call.number == first.call.number:
+        while not site.loose and waiting and waiting[0].call_number == first.call_number:
             found[waiting.pop(0).draw.index] = (site, None)  # the further layers of an RNN
     return found
 

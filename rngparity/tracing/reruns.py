@@ -15,6 +15,7 @@ from torch.utils import checkpoint
 
 from rngparity.compat.patches import setting
 from rngparity.core.draws import Line
+from rngparity.core.shelf import Shelved
 from rngparity.generators import state_of
 from rngparity.tracing.calls import Listener, current_place, is_programs_own, listening
 from rngparity.tracing.flow import in_backward, is_dense
@@ -38,13 +39,13 @@ class SeenDraw:
     torchs_site: object
     kind: tuple[Any, ...]
     state: bytes
-    operand: Tensor | None = None
+    operand: Shelved | None = None
     is_unrecorded: bool = False
-    stream: Tensor | None = None
+    stream: Shelved | None = None
 
     @property
     def size(self) -> int:
-        return math.prod(self.kind[1]) if self.stream is None else self.stream.numel()
+        return math.prod(self.kind[1]) if self.stream is None else self.stream.shape.numel()
 
     def has_site_of(self, other: "SeenDraw") -> bool:
         return self.line == other.line or (
@@ -52,8 +53,10 @@ class SeenDraw:
         )
 
     def has_operand_of(self, other: "SeenDraw") -> bool:
-        a, b = self.operand, other.operand
-        if a is None or b is None or (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        if self.operand is None or other.operand is None:
+            return False
+        a, b = self.operand.load(), other.operand.load()
+        if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
             return False
         return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
@@ -132,8 +135,11 @@ class RerunWatcher(Interceptor):
         def ignore(_: object) -> None:
             pass
 
-        with listening(Listener(ignore, ignore, ignore, self._on_python_draw)), self:
-            yield
+        try:
+            with listening(Listener(ignore, ignore, ignore, self._on_python_draw)), self:
+                yield
+        finally:
+            self._blank = None
 
     @property
     def lookalikes(self) -> list[tuple[SeenDraw, SeenDraw]]:
@@ -159,7 +165,8 @@ class RerunWatcher(Interceptor):
         if state_bytes(generator) == before:
             return result
         stream = None if call.kernel.is_fused else call.stream(result)
-        seen = replace(seen, stream=None if stream is None else stream.detach().clone())
+        if stream is not None:
+            seen = replace(seen, stream=Shelved(stream.detach().clone()))
         if not in_backward():
             self.forward.append(seen)
         elif original is not None:
@@ -175,7 +182,8 @@ class RerunWatcher(Interceptor):
         if self._imitation is None or original is None or original.stream is None or seen.stream is None:
             return False
         operand = next(iter(tensors_in(call.args)), None)
-        call.overwrite(result, _imitating(original.stream, seen.stream, call, self._imitation), operand)
+        numbers = _imitating(original.stream.load(), seen.stream.load(), call, self._imitation)
+        call.overwrite(result, numbers, operand)
         self.repeated.append(original)
         return True
 
@@ -199,11 +207,11 @@ class RerunWatcher(Interceptor):
         else:
             self.noise.append(seen)
 
-    def _operand(self, call: KernelCall) -> Tensor | None:
+    def _operand(self, call: KernelCall) -> Shelved | None:
         operand = next(iter(tensors_in(call.args)), None)
         if call.written:
             operand = self._blank[1] if self._blank and self._blank[0] is operand else None
-        return operand.detach().clone() if operand is not None and is_dense(operand) else None
+        return Shelved(operand.detach().clone()) if operand is not None and is_dense(operand) else None
 
     def _is_faithful(self, seen: SeenDraw) -> bool:
         alike = [draw for draw in self.forward if draw.kind == seen.kind]
