@@ -10,7 +10,7 @@ Three tests, each for what the others cannot see:
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from rngparity.compare.chance import (
     needed_evidence,
     poisson_evidence,
 )
-from rngparity.compare.laws import FINE_CELLS, Flaw, Numbers, by_draw
+from rngparity.compare.laws import FINE_CELLS, UNKNOWN, Flaw, Numbers, by_draw
 from rngparity.core.draws import Draw
 from rngparity.core.verdicts import Cause
 from rngparity.core.wording import count
@@ -101,29 +101,41 @@ def _orders(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     return list({tuple(d for d in order if shape[d] > 1): order for order in orders[::-1]}.values())[::-1]
 
 
-def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[Any, Any, Any]:
-    """The start, end and hash of each shortest stretch that is too unlikely to occur again by chance."""
-    if numbers.cells is not None:
-        surprisal = np.full(numbers.heads.shape, _cell_surprisal(numbers))
-    else:
-        chance = np.where(numbers.heads == 1, numbers.chance, 1 - numbers.chance) + numbers.slack
-        surprisal = -np.log(chance.clip(1e-15, 1))
-    symbols, surprisal = (
-        each.transpose(order).ravel() for each in (numbers.symbols, surprisal * numbers.known)
-    )
-    totals = np.concatenate([[0], surprisal.cumsum()])
+def _windows(numbers: Numbers, order: tuple[int, ...], needed: float) -> tuple[Any, Any]:
+    """By its start, the end and the hash of each shortest stretch that is too unlikely to recur by chance."""
+    ends = _window_ends(numbers, order, needed)
+    sums = np.zeros(numbers.heads.size + 1, np.uint64)
+    terms = sums[1:]
+    np.add(numbers.symbols.transpose(order).ravel(), 2, out=terms, dtype=np.int64, casting="unsafe")
+    terms *= _powers(_HASH_BASE, len(terms))
+    terms.cumsum(out=terms)
+    hashes = sums[ends]
+    hashes -= sums[: len(ends)]
+    hashes *= _powers(pow(_HASH_BASE, -1, 2**64), len(ends))
+    hashes += np.uint64(numbers.cell_count)
+    return ends, hashes
+
+
+def _window_ends(numbers: Numbers, order: tuple[int, ...], needed: float) -> Any:
+    """They rise with the starts, so those that would lie beyond the last number are the last ones."""
+    totals = np.zeros(numbers.heads.size + 1)
+    _surprisals(numbers).transpose(order).cumsum(out=totals[1:])
     # Rounding in the sums must not give two equal stretches different ends.
     ends = np.searchsorted(totals, totals[:-1] + needed * (1 + 1e-7))
-    (starts,) = np.nonzero(ends <= len(symbols))
-    powers, inverses = (_powers(base, len(symbols)) for base in (_HASH_BASE, pow(_HASH_BASE, -1, 2**64)))
-    terms = (symbols.astype(np.int64) + 2).astype(np.uint64) * powers
-    sums = np.concatenate([np.zeros(1, np.uint64), terms.cumsum()])
-    ends = ends[starts]
-    return starts, ends, (sums[ends] - sums[starts]) * inverses[starts] + np.uint64(numbers.cell_count)
+    return ends[ends < len(totals)].astype(np.min_scalar_type(len(totals)))
+
+
+def _surprisals(numbers: Numbers) -> Any:
+    if numbers.cells is not None:
+        return _cell_surprisal(numbers) * numbers.known
+    chances = (np.clip(chance + numbers.slack, 1e-15, 1) for chance in (numbers.chance, 1 - numbers.chance))
+    surprisals = np.where(numbers.heads == 1, *(-np.log(chance) for chance in chances))
+    return np.multiply(surprisals, numbers.known, out=surprisals)
 
 
 def _powers(base: int, length: int) -> Any:
-    return np.full(length, base, np.uint64).cumprod()
+    powers = np.full(length, base, np.uint64)
+    return powers.cumprod(out=powers)
 
 
 def _runs(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
@@ -131,17 +143,19 @@ def _runs(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     views = [
         (at, nth, order) for at, e in enumerate(pool) for nth, order in enumerate(_orders(e.heads.shape))
     ]
-    columns = []
-    for view, (at, _, order) in enumerate(views):
-        starts, ends, hashes = _windows(pool[at], order, needed)
-        kept = (hashes >> np.uint64(32)) % sampling == 0
-        columns.append((hashes[kept], starts[kept], ends[kept], np.full(kept.sum(), view)))
-    hashes, starts, ends, owners = map(np.concatenate, zip(*columns, strict=True))
+
+    def sampled(view: int) -> tuple[Any, Any, Any, Any]:
+        ends, hashes = _windows(pool[views[view][0]], views[view][2], needed)
+        starts = np.flatnonzero((hashes >> np.uint64(32)) % sampling == 0).astype(ends.dtype)
+        return hashes[starts], starts, ends[starts], np.full(len(starts), view, np.int32)
+
+    hashes, starts, ends, owners = map(np.concatenate, zip(*map(sampled, range(len(views))), strict=True))
     by_hash = np.argsort(hashes, kind="stable")
-    (equal,) = np.nonzero(np.diff(hashes[by_hash]) == 0)
+    hashes = hashes[by_hash]
+    equal = np.flatnonzero(hashes[1:] == hashes[:-1])
     equal = equal[by_hash[equal + 1].argsort()]  # so that each pair's earliest repeat is the one named
     firsts, seconds = by_hash[equal], by_hash[equal + 1]
-    _, distinct = np.unique(owners[firsts] * len(views) + owners[seconds], return_index=True)
+    _, distinct = np.unique(owners[firsts].astype(np.int64) * len(views) + owners[seconds], return_index=True)
     for first, second in zip(firsts[distinct], seconds[distinct], strict=True):
         (a, a_order, a_dims), (b, b_order, b_dims) = views[owners[first]], views[owners[second]]
         earlier = pool[a].symbols.transpose(a_dims).flat[starts[first] : ends[first]]
@@ -227,41 +241,50 @@ def _correlations(pool: Sequence[Numbers], rate: float) -> Iterator[Flaw]:
     """Each draw's calls end to end, then all the draws: a fault that recurs adds up at one shift."""
     pool = [each for each in pool if not each.is_permutation]  # whose elements exclude one another
     groups = list(by_draw(pool).values())
-    centred = {
-        id(each): coins for group in groups for each, coins in zip(group, _centred(group), strict=True)
-    }
+    biases = {group[0].draw: _bias(group) for group in groups}
     for group in [*groups, pool] if len(groups) > 1 else groups:
-        pieces = [centred[id(each)] for each in group]
-        coins, variances = np.concatenate(pieces, 1)[:, :_MOST_CORRELATED]
+        coins, variances = _centred(group, biases)
         if len(coins) < 2:
             continue
         evidence = martingale_evidence(_lagged_sums(coins, coins), _lagged_sums(coins**2, variances))
         # The variance is itself random, which costs a factor for each doubling that it might have.
         if evidence.max() > needed_evidence(64 * len(coins) * (len(groups) + 1), rate):
             lag = int(evidence.argmax()) + 1
-            owners = np.repeat(np.arange(len(group)), [piece.shape[1] for piece in pieces])[: len(coins)]
+            ends = np.cumsum([each.heads.size for each in group])
+            owners = np.searchsorted(ends, np.arange(len(coins)), "right")
             a, b = (group[at] for at in _strongest_pair(coins, owners, lag))
             yield _twice(a, b, f"{_named(a)} is correlated with {_named(b)}, {lag:,} numbers on")
 
 
-def _centred(calls: Sequence[Numbers]) -> list[Any]:
-    """For each call, its coins less their mean, at most 1 in size, and below them their variances."""
+def _bias(calls: Sequence[Numbers]) -> Any:
     trials = max(1, sum(each.known.sum() for each in calls))
-    bias = sum(((each.heads - each.chance) * each.known).sum() for each in calls) / trials
-    pieces = []
-    for each in calls:
-        chance = np.clip(each.chance + np.clip(bias, -each.slack, each.slack), 0, 1)
-        scale = each.known / np.maximum(chance, 1 - chance)
-        piece = np.stack([(each.heads - chance) * scale, chance * (1 - chance) * scale**2])
-        pieces.append(piece.reshape(2, -1)[:, :_MOST_CORRELATED].astype(np.float32))
-    return pieces
+    return sum(((each.heads - each.chance) * each.known).sum() for each in calls) / trials
+
+
+def _centred(group: Sequence[Numbers], biases: Mapping[Draw, Any]) -> Any:
+    """The first coins end to end, less their means and at most 1 in size, and below them their variances."""
+    rows = np.empty((2, min(sum(each.heads.size for each in group), _MOST_CORRELATED)), np.float32)
+    room = rows
+    for each in group:
+        heads = each.heads.flat[: room.shape[1]]
+        chance = each.chance
+        if np.ndim(chance):
+            chance = np.broadcast_to(chance, each.heads.shape).flat[: len(heads)]
+        chance = np.clip(chance + np.clip(biases[each.draw], -each.slack, each.slack), 0, 1)
+        scale = (heads != UNKNOWN) / np.maximum(chance, 1 - chance)
+        room[0, : len(heads)] = (heads - chance) * scale
+        room[1, : len(heads)] = chance * (1 - chance) * scale**2
+        room = room[:, len(heads) :]
+    return rows
 
 
 def _lagged_sums(earlier: Any, later: Any) -> Any:
     """For each lag from 1, the sum of `earlier[i] * later[i + lag]`."""
     size = 1 << (2 * len(earlier)).bit_length() - (len(earlier) & len(earlier) - 1 == 0)
-    first, second = (np.fft.rfft(each.astype(np.float64), size) for each in (earlier, later))
-    return np.fft.irfft(first.conj() * second, size)[1 : len(earlier)]
+    product = np.fft.rfft(earlier.astype(np.float64), size)
+    np.conjugate(product, out=product)
+    product *= product.conj() if later is earlier else np.fft.rfft(later.astype(np.float64), size)
+    return np.fft.irfft(product, size)[1 : len(earlier)].copy()  # a view would keep twice as much
 
 
 def _strongest_pair(coins: Any, owners: Any, lag: int) -> tuple[int, int]:

@@ -117,7 +117,7 @@ def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
     def visit(node: Any) -> Any:
         if id(node) not in done:
-            done[id(node)] = node, rebuilt(node)
+            done[id(node)] = node, rebuilt(node)  # noqa: F821
         return done[id(node)][1]
 
     def rebuilt(node: Any) -> Any:
@@ -152,7 +152,7 @@ def map_tensors(replace: Callable[[Tensor], Tensor], tree: Any) -> Any:
     try:
         return visit(tree)
     finally:
-        rebuilt = replace  # ends the two closures' cycle, which would keep every copy until a collection
+        del rebuilt  # the two closures are a cycle, which would keep every copy until the collector runs
 
 
 def name_of_path(root: str, path: Path) -> str:

@@ -176,6 +176,9 @@ class CapturedState:
             return
         require_covered_device(tensor.device, "the function uses a tensor")
         require_found(tensor)
+        # This comes first, as it fails on a full disk, and the tensor must not then count as saved.
+        if memory_of(tensor) not in self._memory and tensor.layout == torch.strided:
+            self._memory[memory_of(tensor)] = SavedMemory(tensor)
         if not tensor.is_leaf:
             self._histories.cut_later(tensor)
         grad = tensor.grad if tensor.is_leaf else None
@@ -187,9 +190,7 @@ class CapturedState:
             if getattr(tensor, name) is None:
                 self._unhooked.append((tensor, name))
             self._python.save(getattr(tensor, name))  # a hook may step an optimizer
-        if memory_of(tensor) not in self._memory and tensor.layout == torch.strided:
-            self._memory[memory_of(tensor)] = SavedMemory(tensor)
-        elif tensor.layout != torch.strided and version is not None:
+        if tensor.layout != torch.strided and version is not None:
             self._sparse[id(tensor)] = _SparseCopy(tensor, tensor.detach().to("cpu", copy=True), version)
 
     def _save_owner(self, owner: torch.nn.Module | torch.optim.Optimizer) -> None:
