@@ -14,6 +14,7 @@ from torch import nn
 from training_runs import STEPS, Net, Run, batch_of, nudge, setting, verdict
 
 import rngparity
+from rngparity.runs.capture import cpu_sketches
 
 SGD = partial(torch.optim.SGD, momentum=0.9)
 
@@ -479,7 +480,8 @@ def test_a_rescale_is_found_below_the_floor_of_16_bits(tmp_path, what, has_drift
         return Run(wrap=torch.autocast("cpu", torch.bfloat16), optimizer=SGD).record(tmp_path / name, at=at)
 
     def scale_all(run):
-        run.after_backward = lambda: [each.grad.mul_(1.025) for each in run.model.parameters()]
+        for parameter in run.model.parameters():
+            parameter.register_hook(lambda gradient: gradient * 1.025)
 
     honest = {0: setting("activation", lambda x: x.float().tanh())} if has_drifted else {}
     first, fault = recorded("first", {}), {5: setting("gain", 1.025) if what == "outputs" else scale_all}
@@ -501,3 +503,43 @@ def test_one_number_has_no_direction(tmp_path, length, expected):
         return tmp_path / name
 
     assert verdict(recorded("a", 0.0, 1), recorded("b", 1e-9, 1 + 2**-6)) == expected
+
+
+@pytest.mark.parametrize("has_c", [True, False])
+def test_an_edit_of_the_gradients_is_found_beneath_the_drift(tmp_path, monkeypatch, has_c):
+    if not has_c:
+        monkeypatch.setattr(cpu_sketches, "library", lambda: None)
+
+    def recorded(name, activation, edit=None, at=5):
+        run = Run(wrap=torch.autocast("cpu", torch.bfloat16), optimizer=SGD, activation=activation)
+        editing = setting("after_backward", lambda: edit(run.model.first.weight.grad))
+        return run.record(tmp_path / name, at={at: editing} if edit else {})
+
+    def finer(x):
+        return x.float().tanh()
+
+    def noise(gradient):
+        gradient += 5e-3 * gradient.roll(1)
+
+    first = recorded("first", torch.tanh)
+    noisy = rngparity.diff(first, recorded("noisy", finer, noise))
+    assert (noisy.cause, noisy.step) == ("values", 5)
+    assert "only the second run changes its gradients" in noisy.explanation
+    assert not noisy.comparison.drift.results["gradients"].differs.any()
+    assert rngparity.diff(recorded("both", torch.tanh, noise), tmp_path / "noisy").ok
+    assert rngparity.diff(first, recorded("clipped", finer, lambda gradient: gradient.mul_(0.995))).ok
+
+
+def test_an_edit_that_the_other_run_makes_in_its_loss_is_no_fault(tmp_path):
+    def in_loss(run):
+        loss = run.loss
+        run.loss = lambda x, y: (value := loss(x, y)) + (value - value.detach()) / 3
+
+    def after_backward(run):
+        run.after_backward = lambda: [each.grad.mul_(4 / 3) for each in run.model.parameters()]
+
+    a, b = (
+        Run().record(tmp_path / each.__name__, at={1: nudge, 5: each} if each is in_loss else {5: each})
+        for each in (in_loss, after_backward)
+    )
+    assert verdict(a, b) == ("rounding", None)

@@ -13,6 +13,7 @@ from rngparity.compare.distance import distance, size
 from rngparity.compat.patches import setting
 from rngparity.generators.kinds import PYTHON_GLOBAL, peek
 from rngparity.runs.capture import cpu_sketches
+from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
 from rngparity.runs.capture.sketches import Sketcher
 from rngparity.runs.capture.states import other_states
 from rngparity.runs.capture.tensors import CHUNK, addresses_of, first_elements, pieces_of, readable
@@ -86,16 +87,18 @@ def test_the_c_gives_torchs_sketch(in_c, make, width):
     assert bits == as_bytes(checksum)
     found = torch.frombuffer(bytearray(sketch), dtype=torch.float32)
     assert distance(found, expected).rms < 1e-6 * size(expected).rms
-    assert in_c.sketch_in_place(tensors, width, may_be_masked=True) in (None, (sketch, bits))
+    assert TensorGroup(Sketchers(), tensors).sketches(width, **options) == [(sketch, bits)]
 
 
 def test_the_c_gives_the_same_bits_on_any_number_of_threads(in_c):
-    sketch = partial(in_c.sketch_in_place, [torch.randn(77), torch.randn(10**6)], 127, may_be_masked=False)
+    sketch = partial(
+        in_c.sketch, [torch.randn(77), torch.randn(10**6)], 127, with_checksum=True, may_be_masked=False
+    )
     results = set()
     for threads in 1, 2, 3:
         with setting(torch.get_num_threads, torch.set_num_threads, threads):
             results.add(sketch())
-    assert len(results) == 1 and None not in results
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("length", [1, 8191, 8192, 8193, 16384, 70_001])
@@ -134,6 +137,12 @@ def test_a_large_sparse_tensor_is_read_as_its_dense_form(form):
     expected = readable(dense).flatten()
     assert found.is_sparse and torch.cat(list(pieces_of(found))).equal(expected)
     assert first_elements(found, 1024).equal(expected[:1024])
+
+
+def test_the_first_elements_are_in_their_order_whatever_the_strides():
+    tensor = torch.randn(7, 5).T
+    for length in 1, 7, 8, 99:
+        assert first_elements(tensor, length).equal(tensor.flatten()[:length])
 
 
 def test_sparse_gradients_and_batches_are_never_made_dense(tmp_path):

@@ -23,7 +23,7 @@ from rngparity.runs.capture.sketches import (
     random_words,
     sum_of_bits,
 )
-from rngparity.runs.capture.tensors import CHUNK, addresses_of
+from rngparity.runs.capture.tensors import addresses_of
 from rngparity.simulator.errors import SimulatorError
 from rngparity.simulator.toolchain import build
 
@@ -64,17 +64,6 @@ class CpuSketcher:
         self._sketch = memoryview(self._workspace).cast("B")[_Workspace.sketch.offset :]
         self._by_torch = cache(lambda: Sketcher(torch.device("cpu")))
 
-    def sketch_in_place(
-        self, tensors: Sequence[Tensor], width: int, *, may_be_masked: bool, most: int | None = None
-    ) -> tuple[bytes, bytes] | None:
-        """None unless all are plain float32 and make one bucket. Of each, `most` elements count."""
-        if (addresses := addresses_of(tensors, torch.float32)) is None:
-            return None
-        lengths = list(map(Tensor.numel, tensors))
-        if most is not None:
-            lengths = [min(length, most) for length in lengths]
-        return self._projected(addresses, lengths, width, may_be_masked) if sum(lengths) <= CHUNK else None
-
     def sketch(
         self, tensors: Sequence[Tensor], width: int, *, with_checksum: bool, may_be_masked: bool
     ) -> tuple[bytes, bytes]:
@@ -82,7 +71,7 @@ class CpuSketcher:
         for bucket in buckets(tensors):
             plain = [_as_plain_float32(each) for each in bucket]
             addresses, lengths = [each.data_ptr() for each in plain], [each.numel() for each in plain]
-            sketch, bits = self._projected(addresses, lengths, width, may_be_masked)
+            sketch, bits = self.sketch_at(addresses, lengths, width, may_be_masked)
             sketches += sketch
             checksum += int.from_bytes(bits, "little")
             if with_checksum:
@@ -102,9 +91,10 @@ class CpuSketcher:
             return self._by_torch().digest(tensor)
         return found.to_bytes(8, "little")
 
-    def _projected(
+    def sketch_at(
         self, addresses: list[int], lengths: list[int], width: int, may_be_masked: bool
     ) -> tuple[bytes, bytes]:
+        """Of plain float32 values that make one bucket, with their checksum."""
         spans, threads = array("q", addresses + lengths), torch.get_num_threads()
         checksum: int = self._library.sketch(
             self._address, spans.buffer_info()[0], len(lengths), width, may_be_masked, threads

@@ -2,29 +2,25 @@
 
 import ctypes
 import io
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rngparity.runs.capture import cpu_sketches
-from rngparity.runs.capture.graphs import epsilon_of
-from rngparity.runs.capture.sketches import Sketcher
+from rngparity.runs.capture.graphs import FLOAT32_EPSILON
+from rngparity.runs.capture.sketchers import Sketchers, TensorGroup, Value
 from rngparity.runs.capture.states import TorchStates, other_states
-from rngparity.runs.capture.tensors import addresses_of, all_readable, first_elements, readable
+from rngparity.runs.capture.tensors import addresses_of, readable
 from rngparity.runs.format.rows import CUDA, LISTED_TENSORS, PRIVATE, ROW, TORCH, digest
 
 States = tuple[TorchStates, list[int]]
-Value = Tensor | bytes
-"""A result on its device, or its bytes."""
 Enter = Callable[[str, bytes, Any], None]
 """Is given a field, a value for it, and a place within it."""
 
 _MOST_WAITING = 4096  # keeps memory flat in a loop that calls the model and never steps
-_FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 _MIXER = 0x9E3779B97F4A7C15
 _SLICES = {
     name: slice(start, start + kind.itemsize) for name, (kind, start, *_) in dict(ROW.fields or {}).items()
@@ -39,25 +35,9 @@ class _Row(ctypes.Structure):
     _fields_ = tuple((name, np.ctypeslib.as_ctypes_type(ROW[name])) for name in _SLICES)
 
 
-def shapes_of(tensors: Iterable[Tensor], earlier: int = 0) -> int:
-    return _digest_of_lengths(earlier, *map(Tensor.numel, tensors))
-
-
 @lru_cache(64)
-def _digest_of_lengths(earlier: int, *lengths: int) -> int:
+def shapes_of(earlier: int, *lengths: int) -> int:
     return digest(repr((earlier, list(lengths))).encode())
-
-
-class Sketchers:
-    """One for each device. `cpu` is None where its C cannot be built."""
-
-    def __init__(self) -> None:
-        loaded = cpu_sketches.library()
-        self.cpu = None if loaded is None else cpu_sketches.CpuSketcher(loaded)
-        self._by_torch = cache(Sketcher)
-
-    def of(self, tensor: Tensor) -> Sketcher | cpu_sketches.CpuSketcher:
-        return self.cpu if self.cpu is not None and tensor.is_cpu else self._by_torch(tensor.device)
 
 
 class RowDraft:
@@ -66,11 +46,13 @@ class RowDraft:
     Attributes:
         row: Has the fields of `ROW` as attributes.
         exit: The states at its end, once it is finished.
+        samples: The bytes of what `set_samples` was given, once it is finished.
     """
 
     def __init__(self, sketchers: Sketchers, private: Sequence[object], entry: States) -> None:
         self.row: Any = _Row()
         self.exit: States | None = None
+        self.samples: list[bytes] = []
         self._bytes = memoryview(self.row).cast("B")
         self._sketchers, self._private = sketchers, private
         self._entry, self._other_entries = entry
@@ -110,27 +92,49 @@ class RowDraft:
             )
             row.batch_tensors += 1
             row.batch_elements += tensor.numel()
-        self._add_sketch("batch", floats, may_be_masked=True)
+        if floats:
+            self.add_sketch("batch", TensorGroup(self._sketchers, floats), may_be_masked=True)
 
     def add_outputs(self, tensors: Sequence[Tensor]) -> None:
-        self.row.output_shapes = shapes_of(tensors, self.row.output_shapes)
-        self.row.output_elements += sum(map(Tensor.numel, tensors))
-        self.note_epsilon(epsilon_of([tensor.dtype for tensor in tensors]))
-        self._add_sketch("outputs", tensors, "output_checksum", may_be_masked=True)
+        group = TensorGroup(self._sketchers, tensors)
+        self.row.output_shapes = shapes_of(self.row.output_shapes, *group.lengths)
+        self.row.output_elements += sum(group.lengths)
+        self.note_epsilon(group.epsilon)
+        self.add_sketch("outputs", group, checksum="output_checksum", may_be_masked=True)
 
     def add_buffers(self, tensors: Sequence[Tensor]) -> None:
-        self.row.buffer_shapes = shapes_of(tensors, self.row.buffer_shapes)
-        self._add_sketch("buffers", tensors, may_be_masked=True)
+        group = TensorGroup(self._sketchers, tensors)
+        self.row.buffer_shapes = shapes_of(self.row.buffer_shapes, *group.lengths)
+        self.add_sketch("buffers", group, may_be_masked=True)
 
-    def add_state(
+    def add_sketch(
         self,
         field: str | None,
-        tensors: Sequence[Tensor],
-        checksum: str | None = None,
+        group: TensorGroup,
+        part: slice = slice(None),
+        *,
         most: int | None = None,
+        checksum: str | None = None,
+        may_be_masked: bool = False,
     ) -> None:
-        """Sketch weights, gradients or moments, or the first `most` elements of each."""
-        self._add_sketch(field, tensors, checksum, most=most)
+        """A tensor that cannot be read leaves the row incomplete, unless it is for a sample or a checksum."""
+        if field is not None and most is None and not group.is_readable:
+            self.row.is_incomplete = True
+        width = _WIDTHS[field or "batch"]
+        for sketch, bits in group.sketches(
+            width, part, most, with_checksum=checksum is not None, may_be_masked=may_be_masked
+        ):
+            if field is not None:
+                self._later(field, sketch, self._enter_sketch)
+            if checksum is not None and bits is not None:
+                self._later(checksum, bits, self._enter_digest)
+
+    def set_samples(self, samples: Sequence[Value]) -> None:
+        """They are no part of the row, and only share its one copy from the device."""
+        self.samples = [b""] * len(samples)
+        self._waiting = [each for each in self._waiting if each[0] != "samples"]
+        for place, sample in enumerate(samples):
+            self._later("samples", sample, self._enter_sample, place)
 
     def add_number(self, field: str, value: Any, column: int | None = None) -> None:
         if not isinstance(value, Tensor):
@@ -149,46 +153,14 @@ class RowDraft:
         moved = [a != b for a, b in zip(others, self._other_entries, strict=True)]
         used = [*now.moved_since(self._seeded or self._entry), *moved, False]
         row.used[:] = [a or b for a, b in zip(used, row.used_in_forward[:], strict=True)]
-        row.epsilon = row.epsilon or _FLOAT32_EPSILON
+        row.epsilon = row.epsilon or FLOAT32_EPSILON
         if self._seeded is not None:
             row.seeded[:2] = self._seeded.columns(now)
         self._fetch()
         return self._bytes.tobytes()
 
-    def _add_sketch(
-        self,
-        field: str | None,
-        tensors: Sequence[Tensor],
-        checksum: str | None = None,
-        *,
-        may_be_masked: bool = False,
-        most: int | None = None,
-    ) -> None:
-        """A tensor that cannot be read leaves the row incomplete."""
-        if not tensors:
-            return
-        width, cpu = _WIDTHS[field or "batch"], self._sketchers.cpu
-        results: list[tuple[Value, Value | None]]
-        if cpu and (result := cpu.sketch_in_place(tensors, width, may_be_masked=may_be_masked, most=most)):
-            results = [result]
-        else:
-            found = all_readable(tensors)
-            self.row.is_incomplete |= len(found) < len(tensors) and field is not None
-            by_device: dict[torch.device, list[Tensor]] = {}
-            for tensor in found:
-                own = by_device.setdefault(tensor.device, [])
-                own.append(tensor if most is None else first_elements(tensor, most))
-            results = [
-                self._sketchers.of(own[0]).sketch(
-                    own, width, with_checksum=bool(checksum), may_be_masked=may_be_masked
-                )
-                for own in by_device.values()
-            ]
-        for sketch, bits in results:
-            if field is not None:
-                self._later(field, sketch, self._enter_sketch)
-            if checksum is not None and bits is not None:
-                self._later(checksum, bits, self._enter_digest)
+    def _enter_sample(self, _: str, sample: bytes, place: int) -> None:
+        self.samples[place] = sample
 
     def _enter_sketch(self, field: str, sketch: bytes, _: None) -> None:
         """What came earlier moves by one place, so that the order of micro-batches counts."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 _TF32_EPSILON = 2.0**-10
 _KINKS = re.compile(
     r"relu|threshold|hard|shrink|clamp|maxpool|topk|sort|median|kthvalue|where|margin|l1loss|gridsampler"

@@ -82,7 +82,8 @@ class Hooks:
 
     def _watching_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_outermost():  # Thunder reads this very function
+            # Thunder reads this very function
+            if torch.compiler.is_compiling() or self._is_inside or not self._is_outermost():
                 return original(module, *args, **kwargs)
             with self._calling(ModelCall(module, args, kwargs, False)) as results:
                 results.append(original(module, *args, **kwargs))
@@ -152,20 +153,25 @@ class Hooks:
 
     def _watching_backward(self) -> Any:
         original = torch.autograd._engine_run_backward
-        note = _out_of_dynamos_sight(self._recorder.note_backward)
+        direct: tuple[Callable[..., None], ...] = self._recorder.note_backward, self._recorder.end_backward
+        hidden = tuple(map(_out_of_dynamos_sight, direct))
 
         @wraps(original)
         def run_backward(losses: Any, *args: Any, **kwargs: Any) -> Any:
             is_ours = threading.get_ident() == self._thread and not self._is_aside
             if not is_ours or self._is_in_backward:
                 return original(losses, *args, **kwargs)
+            note, end = hidden if self._has_compiled else direct
             if kwargs.get("accumulate_grad"):
                 note(losses)
             was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
             try:
                 if self._has_compiled and not was_inside and torch.cuda.is_initialized():
                     self._unpatch_modules()  # a GPU's own thread may recompute a compiled block
-                return original(losses, *args, **kwargs)
+                result = original(losses, *args, **kwargs)
+                if kwargs.get("accumulate_grad"):
+                    end()
+                return result
             finally:
                 self._is_inside, self._is_in_backward = was_inside, False
                 if not was_inside:

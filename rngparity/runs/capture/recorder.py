@@ -13,8 +13,10 @@ from torch.optim import SGD, Optimizer
 
 from rngparity.core.trees import tensors_of
 from rngparity.runs.capture import optimizers
-from rngparity.runs.capture.draft import RowDraft, Sketchers, States, shapes_of
+from rngparity.runs.capture.draft import RowDraft, States, shapes_of
+from rngparity.runs.capture.edits import EditWatcher
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
+from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
 from rngparity.runs.capture.states import TorchStates, key_state, other_states
 from rngparity.runs.capture.tensors import all_readable, call_unobserved, readable, stored_parts
 from rngparity.runs.format.files import RecordWriter
@@ -104,6 +106,7 @@ class StepRecorder:
         self.is_marking = False
         self._marks = 0
         self._sketchers = Sketchers()
+        self._edits = EditWatcher(self._sketchers, writer)
         self._draft: RowDraft | None = None
         self._last_exit: States | None = None
         self._updating: Optimizer | None = None
@@ -156,9 +159,8 @@ class StepRecorder:
             inner = getattr(call.callee, "_orig_mod", call.callee)
             row.is_data_parallel |= isinstance(inner, nn.parallel.DistributedDataParallel)
             if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
-                draft.add_state(
-                    None, [p for p in _parameters(inner) if not p.requires_grad], "frozen_checksum"
-                )
+                frozen = [each for each in _parameters(inner) if not each.requires_grad]
+                draft.add_sketch(None, TensorGroup(self._sketchers, frozen), checksum="frozen_checksum")
             if not row.backwards:
                 self._add_buffers(inner)
         self._add_batch(given)
@@ -202,6 +204,10 @@ class StepRecorder:
             self._graph.add(losses)
 
     @_harmless
+    def end_backward(self) -> None:
+        self._edits.sample_after_backward()
+
+    @_harmless
     def note_seeding(self, place: str) -> None:
         self._seeded_since_exit = TorchStates.now()
         if self._draft is not None:
@@ -226,8 +232,9 @@ class StepRecorder:
         parameters = optimizers.parameters_of(optimizer)
         self._add_weights_before(parameters)
         first, others, most = optimizers.moments_of(optimizer, parameters)
-        draft.add_state("first_moment", first, most=most)
-        draft.add_state("other_moments", others, most=most)
+        moments = TensorGroup(self._sketchers, first + others)
+        draft.add_sketch("first_moment", moments, slice(len(first)), most=most)
+        draft.add_sketch("other_moments", moments, slice(len(first), None), most=most)
         draft.add_number("counter", optimizers.counter_of(optimizer, parameters))
         for column, value in optimizers.settings_of(optimizer):
             draft.add_number("settings", value, column)
@@ -239,7 +246,7 @@ class StepRecorder:
         """Before the update, which may write to them."""
         if self._updating is not None and not self._has_gradients:
             self._has_gradients = True
-            self._add_gradients(optimizers.parameters_of(self._updating))
+            self._add_gradients(optimizers.parameters_of(self._updating), self._updating)
 
     @_harmless
     def end_update(self) -> None:
@@ -301,31 +308,41 @@ class StepRecorder:
             self._open().add_buffers(all_readable(buffers))
 
     def _add_weights_before(self, weights: Sequence[Tensor]) -> None:
-        draft = self._open()
-        draft.row.parameter_shapes = shapes_of(weights)
-        draft.row.weight_epsilon = epsilon_of([each.dtype for each in weights])
-        draft.note_epsilon(draft.row.weight_epsilon)
-        draft.add_state("weights_before", weights)
+        draft, group = self._open(), TensorGroup(self._sketchers, weights)
+        draft.row.parameter_shapes = shapes_of(0, *group.lengths)
+        draft.row.weight_epsilon = epsilon = group.epsilon
+        draft.note_epsilon(epsilon)
+        draft.add_sketch("weights_before", group)
 
-    def _add_gradients(self, parameters: Sequence[Tensor]) -> None:
-        gradients = [_zeros_for(each) if each.grad is None else each.grad for each in parameters]
+    def _add_gradients(self, parameters: Sequence[Tensor], optimizer: Optimizer | None = None) -> None:
+        found = [each.grad for each in parameters]
+        present = gradients = TensorGroup(self._sketchers, [each for each in found if each is not None])
+        if len(present.tensors) < len(found):
+            filled = [
+                _zeros_for(p) if grad is None else grad for p, grad in zip(parameters, found, strict=True)
+            ]
+            gradients = TensorGroup(self._sketchers, filled)
         draft = self._open()
-        draft.add_state("gradients", gradients)
+        draft.add_sketch("gradients", gradients)
+        if optimizer is not None:
+            draft.set_samples(self._edits.samples_to_compare(optimizer, present))
         if parameters and not self._graph.is_smooth:  # where a jump lies can show that it is no tie
-            draft.add_state("first_gradient", gradients[:1])
-            draft.add_state("last_gradients", gradients[-2:])
+            draft.add_sketch("first_gradient", gradients, slice(1))
+            draft.add_sketch("last_gradients", gradients, slice(-2, None))
             draft.row.first_sees_ties = self._graph.is_behind_all_kinks(parameters[0])
             draft.row.last_see_no_tie = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
 
     def _write(self, step: int, weights: Sequence[Tensor]) -> None:
         draft = self._open()
-        draft.add_state("weights_after", weights, "weight_checksum")
+        draft.add_sketch("weights_after", TensorGroup(self._sketchers, weights), checksum="weight_checksum")
         draft.row.step, draft.row.is_smooth = step, self._graph.is_smooth
         draft.note_epsilon(self._graph.epsilon)
         self._draft, self._is_evaluating, self._follows_module = None, False, False
         if not self.writer.rows and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.writer.write_event("world", ranks=torch.distributed.get_world_size())
-        self.writer.write_row(draft.finished())
+        row = draft.finished()
+        self._edits.note_update(draft.samples)
+        self.writer.write_row(row)
         self._last_exit, self._seeded_since_exit, self._first_drawing_pass = draft.exit, None, None
 
 

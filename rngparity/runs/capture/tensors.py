@@ -94,7 +94,11 @@ def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def first_elements(tensor: Tensor, length: int) -> Tensor:
-    return _dense_slice(tensor, 0, length) if tensor.is_sparse else tensor.reshape(-1)[:length]
+    if tensor.is_sparse:
+        return _dense_slice(tensor, 0, length)
+    if not tensor.is_contiguous():  # flattening copies, so only the rows that are needed
+        tensor = tensor[: math.ceil(length * len(tensor) / tensor.numel())]
+    return tensor.reshape(-1)[:length]
 
 
 def _dense_slice(coo: Tensor, start: int, length: int) -> Tensor:

@@ -16,12 +16,14 @@ class Aligned:
     Attributes:
         steps: Each update's step, as the run that began first counts it.
         skipped: For each record, its updates before these.
+        edits: Each record's `edits` in these updates.
     """
 
     a: Rows
     b: Rows
     steps: Rows
     skipped: tuple[int, int]
+    edits: tuple[Rows, Rows]
 
 
 def align(a: RankRecord, b: RankRecord) -> Aligned:
@@ -29,7 +31,8 @@ def align(a: RankRecord, b: RankRecord) -> Aligned:
     length = max(0, min(len(a.rows) - in_a, len(b.rows) - in_b))
     earlier, start = (b, in_b) if in_b else (a, in_a)
     steps = earlier.rows["step"][start : start + length] + earlier.first_step
-    return Aligned(a.rows[in_a : in_a + length], b.rows[in_b : in_b + length], steps, (in_a, in_b))
+    edits = a.edits[in_a : in_a + length], b.edits[in_b : in_b + length]
+    return Aligned(a.rows[in_a : in_a + length], b.rows[in_b : in_b + length], steps, (in_a, in_b), edits)
 
 
 def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:

@@ -1,9 +1,11 @@
-"""Whether two runs went into each update alike: the same weights, generator states and batch."""
+"""Whether two runs went into each update alike: the same weights, generator states, batch and edits."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from rngparity.compare.rounding import HONEST
+from rngparity.runs.comparison.alignment import Aligned
 from rngparity.runs.comparison.distances import FLOAT32_FLOOR
 from rngparity.runs.comparison.drift import Drift
 from rngparity.runs.format.rows import KEY, LISTED_TENSORS, NUMPY, PYTHON, SETTINGS, Rows
@@ -104,3 +106,17 @@ def compare_batches(a: Rows, b: Rows, drift: Drift) -> BatchComparison:
     differs &= ~(drift.is_exact & (a["calls"] != b["calls"]))  # a pass that was only logged
     is_unknown = ~is_comparable & ~differs & ~is_within & (~is_same | is_unseen[0])
     return BatchComparison(differs, is_split, is_unknown)
+
+
+def lone_edits(aligned: Aligned, drift: Drift) -> Rows:
+    """By update, how much only one run enlarged its gradients after backward, where neither had before.
+
+    Other code may do alike by other means, such as a term of the loss. So an edit does not count if the
+    gradients are too close for it, or if it comes in the first step that was watched, as a habit would.
+    """
+    a, b = aligned.edits
+    size, is_watched = np.maximum(a, b), (a == 0) & (b == 0)
+    first_watched = aligned.steps[is_watched].min(initial=np.iinfo(np.int64).max)
+    distance = drift.results["gradients"].distance
+    is_lone = (np.minimum(a, b) == 0) & (aligned.steps > first_watched)
+    return np.where(is_lone & (size > HONEST * FLOAT32_FLOOR) & (size < HONEST * distance), size, 0)

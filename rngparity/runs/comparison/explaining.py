@@ -70,6 +70,8 @@ def evidence(comparison: RankComparison, parting: Parting) -> dict[str, str]:
         for name, series in (drift.results | {"float64 loss": drift.float64_loss}).items()
         if not series.distance[at] <= series.allowed[at]
     ]
+    if comparison.edits[at] and not beyond:
+        beyond.append(f"a sample of one run's gradients is changed by {comparison.edits[at]:.1e}")
     return {
         "weights": parting.reason if parting.cause is RunCause.WEIGHTS else weights,
         "data": "unknown" if batches.is_unknown[at] else data,
@@ -140,7 +142,13 @@ def _of_generator(parting: Parting, is_resume: bool, is_first: bool) -> tuple[st
 
 
 def _of_values(comparison: RankComparison, at: int) -> tuple[str, str]:
-    first = next(name for name, series in comparison.drift.results.items() if series.differs[at])
+    first = next((name for name, series in comparison.drift.results.items() if series.differs[at]), None)
+    if first is None or (comparison.edits[at] and first in ("gradients", "update")):
+        side = "first" if comparison.aligned.edits[0][at] else "second"
+        return (
+            f"only the {side} run changes its gradients after the backward pass, and not by clipping",
+            "find what scales or adds to the gradients before the optimizer's step in that run",
+        )
     has_outputs = comparison.aligned.a["output_shapes"][at] == comparison.aligned.b["output_shapes"][at]
     explanation, suspect = {
         "outputs": ("the model computes other outputs", "the model's code, its buffers and its compiler"),

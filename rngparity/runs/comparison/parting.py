@@ -14,6 +14,7 @@ from rngparity.runs.comparison.entries import (
     GeneratorComparison,
     compare_batches,
     compare_generators,
+    lone_edits,
     weight_faults,
 )
 from rngparity.runs.format.rows import GENERATORS, Rows
@@ -64,7 +65,9 @@ class RankComparison:
         self.weights = weight_faults(a, b, self.drift)
         self.generators: GeneratorComparison = compare_generators(a, b)
         self.batches: BatchComparison = compare_batches(a, b, self.drift)
-        self.results_differ: Rows = reduce(or_, (each.differs for each in self.drift.results.values()))
+        self.edits = lone_edits(aligned, self.drift)
+        jumps = (each.differs for each in self.drift.results.values())
+        self.results_differ: Rows = reduce(or_, jumps, self.edits > 0)
         self._doubts = self._find_doubts()
         self._stretches = self._find_stretches()
         self.parting = self._find_parting()

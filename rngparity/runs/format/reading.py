@@ -19,6 +19,7 @@ Event = dict[str, Any]
 _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"command": list | None, "cwd": str},
     "check": {"ok": bool},
+    "edit": {"update": int, "size": float | None},
     "world": {"ranks": int},
     "reseed": {"step": int, "place": str},
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
@@ -49,6 +50,14 @@ class RankRecord:
         """Where a resumed run goes on counting, if its optimizer counts its steps."""
         counter = self.rows["counter"][0] if len(self.rows) else 0
         return int(counter) if 0 < counter < 2**53 else 0
+
+    @property
+    def edits(self) -> Rows:
+        """By update, how much the script enlarged the gradients after backward, or NaN if that is unknown."""
+        events = sorted(self.of_kind("edit"), key=lambda event: event["update"])
+        sizes = np.array([None, *(event["size"] for event in events)], float)
+        starts = [event["update"] for event in events]
+        return sizes[np.searchsorted(starts, np.arange(len(self.rows)), "right")]
 
     @property
     def early_end(self) -> str | None:
