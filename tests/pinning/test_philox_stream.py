@@ -178,6 +178,8 @@ def every_form(x):
         halves[1].float() + 1,
         torch.empty_like(x).uniform_(-0.3, 0.8),
         x * torch.rand(x.shape[1]),
+        torch.nn.functional.pad(torch.rand(28), (4, 0)),
+        torch.nn.functional.pad(torch.rand(30, dtype=torch.float64), (2, 0)),
     ]
     return exact, [torch.randn_like(x), torch.randn_like(x, dtype=torch.float64)]
 

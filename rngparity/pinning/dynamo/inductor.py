@@ -39,7 +39,8 @@ _UNITS = {
     torch.float32: ("float", "float(w[i]) * 0x1p-32f + 0x1p-33f"),
     torch.float64: ("double", "double(w[2 * i] ^ uint64_t(w[2 * i + 1]) << 21) * 0x1p-53 + 0x1p-54"),
 }
-# Lanes usually hold whole blocks in order, and straight code for that case is twice as fast.
+# Lanes usually hold whole blocks in order, and straight code for that case is far faster. The masked lanes
+# of a padded draw may have negative positions.
 _CODE = Template("""[&]() {
   int64_t at[$lanes]; $type units[$lanes]; uint32_t w[4] = {};
   $store;
@@ -53,7 +54,7 @@ _CODE = Template("""[&]() {
     w[0] = a, w[1] = b, w[2] = c, w[3] = d;
   };
   auto unit = [](const uint32_t* w, int i) { return $unit; };
-  int64_t disorder = at[0] % $per_block | $lanes % $per_block;
+  int64_t disorder = (at[0] < 0) | at[0] % $per_block | $lanes % $per_block;
   for (int lane = 0; lane < $lanes; lane++) disorder |= at[lane] - at[0] - lane;
   if (!disorder) {
     $in_order
