@@ -43,7 +43,8 @@ def same_generator(a: Any, b: Any) -> bool:
 
 
 def state_bytes(generator: torch.Generator) -> bytes:
-    return generator.get_state().numpy().tobytes()
+    with torch._C._DisableTorchDispatch():  # selective checkpointing counts the ops that it sees
+        return generator.get_state().numpy().tobytes()
 
 
 def state_from(octets: bytes) -> Tensor:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from pinning_tools import SEED, assert_alike, needing, outcome, seeded, uniforms
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import rngparity
 from rngparity.tracing.decompositions import attention
@@ -166,3 +166,45 @@ def test_a_check_knows_its_mask():
         attend, tuple(operands(heads=1)), executors=["aot_eager"], pin="philox", properties=properties
     )
     assert [report.status("aot_eager", name) for name in properties] == ["pass"] * 3
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_values_of_another_length_than_the_keys_are_refused(is_causal):
+    q, k, v = operands()
+    with pytest.raises(RuntimeError):
+        rngparity.pin(attend, "eager", "philox")(q, k, torch.cat([v, v], -2), is_causal=is_causal)
+
+
+@pytest.mark.parametrize("executor", ["eager", "aot_eager"])
+def test_the_query_may_be_overwritten_before_backward(executor):
+    def residual(x, in_place):
+        h = x * 2
+        attended = F.scaled_dot_product_attention(h, x, x, dropout_p=P)
+        return h.add_(attended) if in_place else h + attended
+
+    pinned, x = rngparity.pin(residual, executor, "philox"), operands()[0]
+    assert_alike(outcome(pinned, (x, True), grad=True), outcome(pinned, (x, False), grad=True))
+
+
+def test_a_mask_made_in_inference_mode_can_be_trained_with():
+    def masked(q, k, v, mask):
+        return attend(q, k, v, attn_mask=mask)
+
+    with torch.inference_mode():
+        mask = blind_row()
+    pinned = rngparity.pin(masked, "eager", "philox")
+    actual, expected = (outcome(pinned, (*operands(), each), grad=True) for each in (mask, mask.clone()))
+    assert_alike(actual, expected)
+
+
+def test_under_selective_checkpointing():
+    def selective(q, k, v):
+        def contexts():
+            return create_selective_checkpoint_contexts([torch.ops.aten.bmm.default])
+
+        return checkpoint(attend, q, k, v, use_reentrant=False, context_fn=contexts)
+
+    actual, expected = (
+        outcome(rngparity.pin(fn, "eager", "philox"), operands(), grad=True) for fn in (selective, attend)
+    )
+    assert_alike(actual, expected)

@@ -61,6 +61,8 @@ def long_attention(
         return None
     if not (may_be_long(query.shape[-2], key.shape[-2]) and 0 < dropout_p < 1 and query.numel()):
         return None
+    if key.shape[-2] != value.shape[-2]:
+        return None
     if attn_mask is not None and (is_causal or attn_mask.requires_grad):
         return None
     query, key, value, *masks = map(_autocast, operands + masks)
@@ -75,6 +77,9 @@ def long_attention(
         return None
 
     working = torch.promote_types(dtype, torch.float32)  # as in torch's own math kernel
+    # That kernel keeps copies of these for backward, so the program may overwrite them.
+    query, key = (each.to(working, copy=True) for each in (query, key))
+    masks = [mask.clone() if mask.is_inference() else mask for mask in masks]
     query, key, value = (each.to(working).expand(*batch, -1, -1) for each in (query, key, value))
     p = float(dropout_p)
     source = source_of(_dropout_call(query.new_empty(()).expand(*query.shape[:-1], key.shape[-2]), p))
