@@ -35,7 +35,8 @@ NAMES = {
         DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
         _distributed_c10d.Reducer._rebuild_buckets
         _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active
-        _dynamo.eval_frame.set_eval_frame _is_tracing _len_torch_dispatch_stack
+        _dynamo.eval_frame.set_eval_frame _PreserveDispatchKeyGuard _dynamo_save_local_dispatch_key_set
+        _is_tracing _len_torch_dispatch_stack
         _functorch.get_dynamic_layer_stack_depth _functorch.pop_dynamic_layer_stack_and_undo_to_depth""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
@@ -62,6 +63,7 @@ NAMES = {
         _random _random._rng_tracker""",
     "torch.distributed.tensor._dtensor_spec": "DTensorSpec TensorMeta",
     "torch.cuda": "_initialization_lock _lazy_seed_tracker _queued_calls",
+    "torch.fx._symbolic_trace": "is_fx_symbolic_tracing",
     "torch.fx.experimental": """proxy_tensor.disable_proxy_modes_tracing symbolic_shapes.statically_known_true
         symbolic_shapes.has_free_symbols _config.backed_size_oblivious _config.use_duck_shape
         _config.patch""",
@@ -100,19 +102,21 @@ OBJECT_ATTRIBUTES = {
     "torch._dynamo.decorators": "_dynamo_weak_dynamic_indices",
     "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable _torchdynamo_wrapper_id",
     "torch._dynamo.output_graph": "_dynamo_source compiler_fn compile_subgraph_reason root_tx side_effects",
-    "torch._dynamo.symbolic_convert": "one_graph",
+    "torch._dynamo.symbolic_convert": "debug_locals one_graph",
     "torch._inductor.codegen.cpp": "tiling_factor",
     "torch._ops": "_schema",
     "torch.distributed.fsdp._fully_shard._fsdp_state": """_fsdp_param_group _fsdp_param_groups _is_root
         _state_ctx _training_state all_states iter_forward_root""",
     "torch.nn.parallel.distributed": "_has_rebuilt_buckets _static_graph_delay_allreduce_enqueued",
-    "torch.nn.modules.module": "_buffers _forward_hooks _forward_pre_hooks _non_persistent_buffers_set",
+    "torch.nn.modules.module": """_backward_hooks _backward_pre_hooks _buffers _forward_hooks
+        _forward_pre_hooks _non_persistent_buffers_set""",
     "thunder": "_lc_cd core.module._forward_fn core.symbol._call_ctx core.trace._siginfo",
     "nvfuser_direct": "fec",
 }
 """By module, the attributes that its code sets on objects."""
 
 ONLY_SINCE = {
+    "_dynamo_save_local_dispatch_key_set": "2.16",
     "_fsdp_param_groups": "2.16",
     "_checkpoint_without_reentrant_generator_impl": "2.16",
     "_torchdynamo_wrapper_id": "2.16",

@@ -31,7 +31,7 @@ from rngparity.pinning.common.rows.following import following_rows
 from rngparity.pinning.dynamo.backend import backend_of_pin, pinning_compiles
 from rngparity.pinning.dynamo.compiled_parts import pinning_compiled_parts
 from rngparity.pinning.dynamo.settings import pinning_settings
-from rngparity.pinning.dynamo.single_graphs import NeedsCompiling, SingleGraph
+from rngparity.pinning.dynamo.single_graphs import NeedsLongWay, SingleGraph, is_bare_compile
 
 _serials = itertools.count(1)
 _pins = 0
@@ -146,12 +146,13 @@ class PinnedFunction:
             self.wrap_jitted(self._own)
         elif not backends and self._own is not self._entry:
             # Nobody knows when this executor looks at the draws. So it is given graphs that have none.
-            backend = backend_of_pin(self._by_graph, streams, is_step=self._is_step, is_shared=is_shared)
-            self._run = torch.compile(self._entry, backend=backend)
+            backends = [backend_of_pin(self._by_graph, streams, is_step=self._is_step, is_shared=is_shared)]
+            self._run = torch.compile(self._entry, backend=backends[0])
         if self._front_end == "dynamo":
             _pins += 1
-            if not self._is_step:  # a step that does not draw takes no key, which only its count knows
-                self._single_graph = SingleGraph(self._entry, self._run, backends or [backend])
+            # A step that does not draw takes no key, which only its count knows.
+            is_allowed = not self._is_step and len(backends) == 1 and is_bare_compile(self._entry, self._run)
+            self._single_graph = SingleGraph(self._entry, backends[0], is_allowed=is_allowed)
 
     @property
     def own(self) -> Any:
@@ -178,7 +179,7 @@ class PinnedFunction:
                 if self._streams == "philox" and isinstance(block, KeyedBlock) and block.part is None:
                     with keys.counting(self._serial):
                         return self._single_graph.run(args, kwargs)
-            except NeedsCompiling:
+            except NeedsLongWay:
                 pass
         with self._single_graph.observing():
             return self._run_watched(args, kwargs)

@@ -114,6 +114,77 @@ def test_what_an_executor_does_around_its_compile_is_done_in_every_call():
     assert [pinned(X).min().item() >= 1 for _ in range(3)] == [True] * 3
 
 
+@pytest.mark.parametrize("how", ["wraps forward", "hooks what it is given"])
+def test_what_an_executor_does_to_a_module_is_done_in_every_call(how):
+    def compile_times_ten(module):
+        compiled = torch.compile(module, backend="aot_eager")
+        if how == "wraps forward":
+            forward = compiled.forward
+            compiled.forward = lambda x: 10 * forward(x)
+        else:
+            module.register_forward_pre_hook(lambda _, args: 10 * args[0])
+        return compiled
+
+    pinned = pin(torch.nn.Dropout(0.5), Executor("times ten", compile_times_ten), "philox")
+    assert [pinned(X).max().item() for _ in range(3)] == [20] * 3
+
+
+def test_a_logger_that_dynamo_calls_after_the_graph_is_pinned():
+    @torch.compiler.disable
+    def log(x):
+        logged.append(torch.rand(2))
+
+    def fn(x):
+        log(x)
+        return x + 1
+
+    def logs(executor):
+        pinned = pin(fn, executor, "philox")
+        logged.clear()
+        return results_and_state(pinned, X, X, X), list(logged)
+
+    logged = []
+    with torch._dynamo.config.patch(reorderable_logging_functions={log}):
+        torch.testing.assert_close(logs("aot_eager"), logs("eager"), rtol=0, atol=0)
+
+
+def test_a_step_that_is_forward_under_another_name():
+    class Net(torch.nn.Module):
+        def forward(self, x, breaks=False):
+            y = F.dropout(x, 0.5)
+            if breaks:
+                torch._dynamo.graph_break()
+            return y + torch.rand(8)
+
+        predict_step = forward
+
+    pinned = pin(Net(), "aot_eager")
+    pinned.forward(X), pinned.forward(X), pinned.predict_step(X, True)
+    assert seeded(pinned.forward, X, True).equal(seeded(Net(), X, True))
+
+
+def test_errors_leave_what_the_long_way_leaves():
+    def fn(x, at):
+        with torch.autocast("cpu"):
+            return F.dropout(x, 0.5)[at]
+
+    def after(pinned, *arguments):
+        with pytest.raises((TypeError, IndexError)):
+            pinned(*arguments)
+        left = torch.get_rng_state().tolist(), torch.is_autocast_enabled("cpu")
+        for _ in range(torch.autocast_increment_nesting()):
+            torch.autocast_decrement_nesting()
+        torch.set_autocast_enabled("cpu", False)
+        return left
+
+    pinned = pin(fn, "dynamo", "philox")
+    pinned(X, torch.tensor([0]))
+    errors = (X, torch.tensor([9])), (X,)
+    short = [seeded(after, pinned, *arguments) for arguments in errors]
+    with patch.object(SingleGraph, "is_ready", lambda _: False):
+        assert short == [seeded(after, pinned, *arguments) for arguments in errors]
+
+
 def test_a_hook_that_draws_as_tensors_are_saved_changes_no_later_call():
     pinned, x = pin(lambda x: F.dropout(x, 0.5) * x, "aot_eager", "philox"), X.clone().requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach() + 0 * torch.rand(()), lambda t: t):

@@ -7,8 +7,8 @@ the call starts again the long way.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -21,21 +21,30 @@ from torch._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import TracingContext
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import PinError
 from rngparity.tracing.fx_graphs import calls_foreign_code
 
+# As torch's wrapper does in its newer versions, so that an error inside autocast does not leave that on.
+_restoring_dispatch_keys: Any = (
+    torch._C._PreserveDispatchKeyGuard
+    if hasattr(torch._C, "_dynamo_save_local_dispatch_key_set")
+    else nullcontext
+)
 
-class NeedsCompiling(Exception):
-    """Dynamo has no graph for these arguments."""
+
+class NeedsLongWay(Exception):
+    """Dynamo has no graph for these arguments, and nothing has run."""
 
 
 def function_wholly_in(module: fx.GraphModule) -> CodeType | None:
     """For a backend: the function that Dynamo is compiling, if this graph does all that it does."""
     output = InstructionTranslator.current_tx().output
     is_part = output.compile_subgraph_reason.graph_break or TracingContext.get().ddp_optimizer_ctx is not None
-    if is_part or output.side_effects.tensor_hooks or calls_foreign_code(module):
+    calls_afterwards = output.side_effects.tensor_hooks or output.root_tx.debug_locals  # hooks, and loggers
+    if is_part or calls_afterwards or calls_foreign_code(module):
         return None
     code: CodeType = output.root_tx.f_code
     return code
@@ -74,7 +83,7 @@ class _LookupOnly:
 
     def __call__(self, frame: Any, *_: Any, **__: Any) -> ConvertFrameReturn:
         if frame.f_code is self._code:
-            raise NeedsCompiling
+            raise NeedsLongWay
         return ConvertFrameReturn(apply_to_code=False)  # such as a finalizer's frame
 
 
@@ -82,49 +91,40 @@ class SingleGraph:
     """The short way to call `entry`, a function or a module whose code object only pins use.
 
     Args:
-        compiled: What the executor made of it.
-        backends: Those that it gave to `torch.compile`.
+        is_allowed: If not, it only keeps the history, which other pins of this code object rely on.
     """
 
-    def __init__(self, entry: Any, compiled: Any, backends: Sequence[Any]) -> None:
-        is_module = isinstance(entry, nn.Module)
-        self._function = entry.forward if is_module else entry
+    def __init__(self, entry: Any, backend: Any, *, is_allowed: bool) -> None:
+        self._function = type(entry).forward.__get__(entry) if isinstance(entry, nn.Module) else entry
         self._code = self._function.__code__
         self._history = _histories.setdefault(self._code, _History())
-        self._lookup = _LookupOnly(self._code, backends[0])
-        # An executor that does anything around torch.compile, or a backend around its calls, must get to.
-        is_bare = _is_compile_of(entry, compiled) and not hasattr(backends[0], "backend_ctx_ctor")
-        self._is_bare = is_bare and len(backends) == 1
+        self._lookup = _LookupOnly(self._code, backend)
+        self._is_allowed = is_allowed and not hasattr(backend, "backend_ctx_ctor")
 
     def is_ready(self) -> bool:
-        """Whether calls have been single graphs, and `torch.compile` would now only look one up."""
-        stance = eval_frame._stance
-        return bool(
-            self._is_bare
-            and self._history.were_single
-            and not self._history.unfinished
-            and (stance.stance, stance.backend) == ("default", None)
-            and not (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-            and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-            and not (torch.compiler.is_compiling() or nn.modules.module._has_any_global_hook())
-        )
+        history = self._history
+        return bool(self._is_allowed and history.were_single and not history.unfinished and _is_plain_call())
 
     def run(self, args: Any, kwargs: Any) -> Any:
+        """What torch's wrapper does, less its settings for compiling."""
         depth = torch._C._functorch.get_dynamic_layer_stack_depth()
         ran: list[CodeType | None] = []
-        outer, _local.ran = _local.ran, ran
-        prior = set_eval_frame(self._lookup)
-        try:
-            result = self._function(*args, **kwargs)
-        finally:
-            set_eval_frame(prior)
-            _local.ran = outer
-            torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)  # a graph may raise in vmap
+        with replaced(_local, "ran", ran), _restoring_dispatch_keys():
+            prior = set_eval_frame(self._lookup)
+            try:
+                result = self._function(*args, **kwargs)
+            except TypeError:
+                if not ran:  # the arguments do not fit, and the long way takes a key before it says so
+                    raise NeedsLongWay from None
+                raise
+            finally:
+                set_eval_frame(prior)
+                torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)  # after an error in vmap
         if ran != [self._code]:
             self._history.were_single = False
             raise PinError(
-                "this call was not pinned: as it began, Dynamo stopped compiling the function whole, "
-                "as it can for another thread's call. Call it again"
+                "this call was not pinned, since Dynamo stopped running the function as one graph just as it "
+                "began, perhaps for another thread's call: call it again"
             )
         return result
 
@@ -144,8 +144,29 @@ class SingleGraph:
                 history.unfinished -= 1
 
 
-def _is_compile_of(entry: Any, compiled: Any) -> bool:
-    if type(compiled) is eval_frame.OptimizedModule:
-        return compiled._orig_mod is entry and not (compiled._forward_hooks or compiled._forward_pre_hooks)
-    is_wrapper = getattr(getattr(compiled, "__code__", None), "co_name", None) == "compile_wrapper"
-    return is_wrapper and compiled._torchdynamo_orig_callable is entry
+def _is_plain_call() -> bool:
+    """Whether `torch.compile` would now only look up a graph, with no tracer, mode or hook around it."""
+    stance = eval_frame._stance
+    return (stance.stance, stance.backend) == ("default", None) and not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or is_fx_symbolic_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+        or nn.modules.module._has_any_global_hook()
+    )
+
+
+def is_bare_compile(entry: Any, compiled: Any) -> bool:
+    """Whether an executor made `torch.compile(entry, ...)` of it, with nothing of its own around either."""
+    if isinstance(entry, nn.Module):
+        if type(compiled) is not eval_frame.OptimizedModule or compiled._orig_mod is not entry:
+            return False
+        has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in (entry, compiled))
+        has_hooks |= any(each._backward_hooks or each._backward_pre_hooks for each in (entry, compiled))
+        return not has_hooks and "forward" not in vars(entry) and _is_torchs_wrapper(compiled.forward)
+    return _is_torchs_wrapper(compiled) and compiled._torchdynamo_orig_callable is entry
+
+
+def _is_torchs_wrapper(function: Any) -> bool:
+    return getattr(getattr(function, "__code__", None), "co_name", None) == "compile_wrapper"
