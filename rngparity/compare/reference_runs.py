@@ -62,7 +62,7 @@ def _vary(tensor: Tensor, generator: torch.Generator, shuffle: bool) -> None:
         return
     values = tensor.detach().to("cpu", torch.float64 if tensor.itemsize == 8 else torch.float32)
     finite = values.nan_to_num(0, 0, 0)
-    if not finite.frac().any():
+    if not any(piece.frac().any() for piece in finite.flatten().split(2**14)):  # the first usually tells
         return
     bend = _MOST_BEND * (2 * float(torch.rand((), generator=generator, device="cpu")) - 1)
     varied = _bend(finite, bend).add_(values)
