@@ -52,8 +52,14 @@ def identical(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def identical_in(a: Mapping[str, Tensor], b: Mapping[str, Tensor], name: str) -> bool:
-    """`identical` for the values of this name, without loading two that are known to be copies."""
-    return (isinstance(a, Shelf) and a.shares(name, b)) or identical(a.get(name), b.get(name))
+    """`identical` for the values of this name. Copies, and tensors that begin differently, are not loaded."""
+    if isinstance(a, Shelf) and isinstance(b, Shelf):
+        if a.shares(name, b):
+            return True
+        first, second = a.head(name), b.head(name)
+        if first is not None and second is not None and not identical(first, second):
+            return False
+    return identical(a.get(name), b.get(name))
 
 
 def _gaps(a: Tensor, b: Tensor) -> Tensor:

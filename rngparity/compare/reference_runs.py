@@ -68,7 +68,10 @@ def _vary(tensor: Tensor, generator: torch.Generator, shuffle: bool) -> None:
     varied = _bend(finite, bend).add_(values)
     if shuffle and not _is_sorted(values):
         free = finite != 0
-        varied[free] = varied[free][torch.randperm(int(free.sum()), generator=generator, device="cpu")]
+        # Indexing with the mask would make eight bytes of indices for each element and dimension.
+        moved = varied.flatten() if free.all() else varied.masked_select(free)
+        order = torch.randperm(len(moved), generator=generator, device="cpu")
+        varied.masked_scatter_(free, moved.index_select(0, order))
     tensor.data.copy_(varied)
 
 

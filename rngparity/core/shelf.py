@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -19,6 +20,7 @@ SMALL = 2**14
 """In bytes. A smaller tensor never goes to disk."""
 IN_MEMORY = 2**24
 """How many bytes of the other tensors stay in memory, so that a small check needs no disk."""
+_HEAD = 1024
 
 _sizes_in_memory: list[int] = []
 
@@ -98,6 +100,18 @@ class Shelved:
             octets = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
             return self._on(octets.to(self._device).untyped_storage())
 
+    def head(self) -> Tensor | None:
+        """The first elements of a contiguous tensor on disk, on the CPU. None for any other."""
+        if not isinstance(self._kept, Extent):
+            return None
+        offset, shape, strides = self._geometry
+        if offset or tuple(strides) != make_contiguous_strides_for(shape):
+            return None
+        with unobserved():
+            head = torch.empty(min(shape.numel(), _HEAD), dtype=self._dtype, device="cpu")
+            self._kept.read_into(_memory_of(head.untyped_storage()))
+        return head
+
     def is_copy_of(self, other: "Shelved") -> bool:
         """True only if the two are equal bit for bit. False tells nothing. Neither is read."""
         if not isinstance(self._kept, Extent) or self._kept is not other._kept:
@@ -143,6 +157,9 @@ class Shelf(Mapping[K, Tensor]):
 
     def shape(self, name: K) -> torch.Size:
         return self._items[name].shape
+
+    def head(self, name: K) -> Tensor | None:
+        return self._items[name].head() if name in self else None
 
     def shares(self, name: K, other: Mapping[K, Tensor]) -> bool:
         """True only if both have the same bits under this name. False tells nothing."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import rngparity
+from rngparity.compare.distance import identical_in
 from rngparity.core import shelf
 from rngparity.core.scratch import ScratchError
 from rngparity.core.shelf import Shelf, Shelved
@@ -66,6 +67,23 @@ def test_tensors_that_differ_in_one_bit_are_not_taken_for_copies(position):
     first, same, other = (Shelf.of([("x", tensor)]) for tensor in (square(), square(), changed))
     assert first.shares("x", same) and not first.shares("x", other)
     assert first["x"].equal(square()) and other["x"].equal(changed)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda x: x.T.contiguous().T, True),
+        (lambda x: x.double(), True),
+        (lambda x: x.where(x > 0, -x), True),  # its zeros and NaNs get another sign
+        (lambda x: x.T, False),
+        (lambda x: x.flatten(), False),
+        (lambda x: torch.cat([x[:-1], x[-1:] + 1]), False),
+    ],
+)
+def test_shelved_values_are_identical_when_their_elements_are(change, expected):
+    tensor = square().relu().log().neg().sqrt().nan_to_num(torch.nan, 0)
+    first, second = (Shelf.of([("x", each)]) for each in (tensor, change(tensor.clone())))
+    assert identical_in(first, second, "x") is expected
 
 
 def test_the_same_bytes_in_another_form_are_no_copy():
