@@ -7,7 +7,7 @@ The model is a small GPT-2 in train mode. With --input-megabytes it is a linear 
 whose output is as large as its input. The first size is held against one compile and step, and each further
 size against the first. Every figure comes from a fresh process with an empty compile cache, after a tiny
 program has paid for the compiler's one-time start-up. Time is CPU time, the compiler's child processes
-included, so that other load on the machine matters little. Memory is the growth of the peak resident size.
+included, so that other load on the machine matters little. Memory is the peak growth of the resident size.
 Disk is the greatest size of the check's temporary file, whose pages the system may cache as it sees fit.
 """
 
@@ -15,7 +15,7 @@ import argparse
 import json
 import multiprocessing
 import os
-import resource
+import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
@@ -55,7 +55,8 @@ class Cost:
 
 
 def _used() -> tuple[float, float]:
-    return sum(os.times()[:4]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return sum(os.times()[:4]), int(peak[1]) / 1024
 
 
 def _program(size: Size) -> tuple[Any, Any]:
@@ -98,6 +99,8 @@ def _measure(job: str, executor: str, size: Size, cache: str) -> Cost:
         disk = max(disk, offset + len(data))
         return write(file, data, offset)
 
+    # Reset the peak to the present size, or the start-up's own peak would hide the first megabytes.
+    Path("/proc/self/clear_refs").write_text("5")
     before, compiles = _used(), 1
     if job == "step":
         compile(model)(argument).sum().backward()
