@@ -543,3 +543,15 @@ def test_an_edit_that_the_other_run_makes_in_its_loss_is_no_fault(tmp_path):
         for each in (in_loss, after_backward)
     )
     assert verdict(a, b) == ("rounding", None)
+
+
+def test_in_float32_a_rescale_within_the_growth_of_rounding_is_no_fault(tmp_path):
+    base, noise = torch.randn(2, 50)
+    sizes = [1e-6 * 4**step for step in range(5)]
+    drifted = [*(base + size * noise for size in sizes), base * (1 + 6 * sizes[-1])]
+    for name, outputs in ("a", [base] * len(drifted)), ("b", drifted):
+        with rngparity.record(tmp_path / name):
+            for output in outputs:
+                with rngparity.mark_step() as keep:
+                    keep(output)
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("rounding", None)

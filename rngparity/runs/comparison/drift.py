@@ -209,20 +209,23 @@ class _Drifting:
 
         Rounding moves many elements each its own way, so across the tensor and hardly along it. Where few
         directions matter it does move along, but then it has done so before, or what feeds it has moved.
+        This is for 16 bits, whose floor would hide a rescale. In float32 the usual bound is tight enough.
         """
         a, b = self.a[field], self.b[field]
         along, across = along_and_across(a, b, self.turns)
         if field == "outputs":
             along = along * self.has_outputs
-            floor, sources = self.floor, [self._through_weights(self.outputs), self.batch]
+            sources = [self._through_weights(self.outputs), self.batch]
         else:
             forward = np.where(self.has_outputs, self.outputs, self.weights)
-            floor, sources = self.honest * self.floor, [forward, recent(forward, len(self.turns)), self.loss]
-        floor = np.where(self.epsilon > _COARSE, _RESCALE_FLOOR * self.epsilon, self.honest * floor)
+            sources = [forward, recent(forward, len(self.turns)), self.loss]
         others = np.fmax.reduce([across, recent(across), *sources])
-        bound = np.fmax.reduce([floor, HONEST * recent(along), _RESCALE_MARGIN * others])
+        bound = np.fmax.reduce(
+            [_RESCALE_FLOOR * self.epsilon, HONEST * recent(along), _RESCALE_MARGIN * others]
+        )
         has_direction = np.count_nonzero(a, axis=1) >= _FEWEST_FOR_A_DIRECTION
         is_jump = (along > bound) & has_direction & self._is_as_before(*_EXECUTION)
+        is_jump &= self.epsilon > _COARSE
         bound = np.where(is_jump, bound, np.inf)
         tighter = Series(
             series.distance, np.minimum(series.allowed, bound), np.minimum(series.certain, bound)
