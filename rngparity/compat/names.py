@@ -16,7 +16,8 @@ INTERNAL_PACKAGES = ("thunder.core", "thunder.executors", "thunder.extend", "tor
 
 NAMES = {
     "torch": """_TorchCompileInductorWrapper _TorchCompileWrapper _assert_async _disable_dynamo _neg_view
-        Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version nn.Module._call_impl
+        Generator._cdata Tensor._cdata Tensor._is_zerotensor Tensor._version Tensor._indices Tensor._nnz
+        Tensor._values nn.Module._call_impl
         _numpy.random _subclasses.fake_tensor.FakeTensorMode _functorch.config.patch _higher_order_ops
         _prims_common.make_contiguous_strides_for autograd._engine_run_backward _foreach_copy_
         nn.Module._replicate_for_data_parallel library._scoped_library
@@ -36,7 +37,7 @@ NAMES = {
         _distributed_c10d.Reducer._rebuild_buckets
         _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active
         _dynamo.eval_frame.set_eval_frame _PreserveDispatchKeyGuard _dynamo_save_local_dispatch_key_set
-        _is_tracing _len_torch_dispatch_stack
+        _is_tracing _len_torch_dispatch_stack _set_grad_enabled
         _functorch.get_dynamic_layer_stack_depth _functorch.pop_dynamic_layer_stack_and_undo_to_depth""",
     "torch._dynamo": """optimize backends.registry.lookup_backend exc.BackendCompilerFailed pgo._CODE_STATE
         config._get_dict config.accumulated_recompile_limit config.recompile_limit
