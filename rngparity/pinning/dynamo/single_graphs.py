@@ -64,14 +64,14 @@ def note_graph(whole_of: CodeType | None) -> None:
 
 
 @dataclass
-class _History:
+class _LongCalls:
     """The calls of one code object that went the long way. Only those can change Dynamo's cache for it."""
 
     unfinished: int = 0
     were_single: bool | None = None
 
 
-_histories: WeakKeyDictionary[CodeType, _History] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[CodeType, _LongCalls] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -97,7 +97,7 @@ class SingleGraph:
     def __init__(self, entry: Any, backend: Any, *, is_allowed: bool) -> None:
         self._function = type(entry).forward.__get__(entry) if isinstance(entry, nn.Module) else entry
         self._code = self._function.__code__
-        self._history = _histories.setdefault(self._code, _History())
+        self._history = _histories.setdefault(self._code, _LongCalls())
         self._lookup = _LookupOnly(self._code, backend)
         self._is_allowed = is_allowed and not hasattr(backend, "backend_ctx_ctor")
 

@@ -28,7 +28,7 @@ _SLICES = {
 _WIDTHS = {name: ROW[name].shape[0] for name in _SLICES if ROW[name].shape}
 
 
-class _Row(ctypes.Structure):
+class _PackedRow(ctypes.Structure):
     """`ROW`, whose fields are many times quicker to set than those of NumPy's scalars."""
 
     _layout_, _pack_ = "ms", 1
@@ -50,7 +50,7 @@ class RowDraft:
     """
 
     def __init__(self, sketchers: Sketchers, private: Sequence[object], entry: States) -> None:
-        self.row: Any = _Row()
+        self.row: Any = _PackedRow()
         self.exit: States | None = None
         self.samples: list[bytes] = []
         self._bytes = memoryview(self.row).cast("B")
