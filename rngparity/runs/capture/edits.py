@@ -18,19 +18,19 @@ _SAMPLE = 127  # a sketch of no more elements than its width holds the elements 
 _MOST_TENSORS = 31
 
 
-class _Sample(NamedTuple):
+class _GradientSample(NamedTuple):
     """The first elements of some gradients. `lengths` are those of all."""
 
     values: Value
     lengths: list[int]
 
 
-def _sample_of(gradients: TensorGroup) -> _Sample | None:
+def _sample_of(gradients: TensorGroup) -> _GradientSample | None:
     if not gradients.tensors:
         return None
     part = slice(None, None, math.ceil(len(gradients.tensors) / _MOST_TENSORS))
     found = gradients.sketches(_SAMPLE, part, _SAMPLE // len(gradients.lengths[part]))
-    return _Sample(found[0][0], gradients.lengths) if found else None
+    return _GradientSample(found[0][0], gradients.lengths) if found else None
 
 
 def _enlargement(before: bytes, after: bytes) -> float:
@@ -49,7 +49,7 @@ class EditWatcher:
 
     def __init__(self, sketchers: Sketchers, writer: RecordWriter) -> None:
         self._sketchers, self._writer = sketchers, writer
-        self._samples: WeakKeyDictionary[Optimizer, _Sample | None] = WeakKeyDictionary()
+        self._samples: WeakKeyDictionary[Optimizer, _GradientSample | None] = WeakKeyDictionary()
         self._last: float | None = None
         self._has_stopped = False
 
