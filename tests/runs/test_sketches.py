@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -169,3 +170,44 @@ def test_sparse_gradients_and_batches_are_never_made_dense(tmp_path):
     first = recorded("first")
     assert verdict(first, recorded("gradient", gain=1.01)) == ("values", 1)
     assert verdict(first, recorded("edge", node=4)) == ("data", 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+@pytest.mark.parametrize("view", [lambda whole: whole, lambda whole: whole[4:], lambda whole: whole[1::2]])
+def test_a_storage_that_was_shrunk_is_not_read(view, dtype):
+    whole = torch.ones(8, dtype=dtype)
+    tensor = view(whole)
+    assert readable(tensor) is tensor
+    for elements in 7, 0:
+        whole.untyped_storage().resize_(elements * dtype.itemsize)
+        is_read = addresses_of([tensor], dtype) is not None or readable(tensor) is not None
+        assert not is_read  # pytest would print the tensor, and so read it
+
+
+def test_a_negated_view_is_recorded_as_its_values(tmp_path):
+    view = torch.randn(9, dtype=torch.cdouble).conj().imag
+    for name, batch in ("a", view), ("b", view.clone()):
+        with rngparity.record(tmp_path / name), rngparity.mark_step(batch=batch) as keep:
+            keep(batch)
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("identical", None)
+
+
+def test_a_graphs_learned_edges_are_read_in_one_piece(tmp_path):
+    def edges(node=3, weight=2.0):
+        ends = [[0, nodes - 1], [1, node]]
+        return torch.sparse_coo_tensor(ends, [1.0, weight], (nodes, nodes), check_invariants=True)
+
+    def recorded(name, **changes):
+        unused = nn.Parameter(edges())
+        with rngparity.record(tmp_path / name):
+            torch.optim.SGD([unused], 0.1).step()
+            with rngparity.mark_step() as keep:
+                keep(edges(**changes))
+        return tmp_path / name
+
+    nodes = 10**6
+    assert len(list(islice(pieces_of(edges()), 2))) == 1
+    first = recorded("first")
+    assert verdict(first, recorded("same")) == ("identical", None)
+    assert verdict(first, recorded("moved", node=4)) == ("values", 1)
+    assert verdict(first, recorded("heavier", weight=2.01)) == ("values", 1)

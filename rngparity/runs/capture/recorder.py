@@ -348,5 +348,6 @@ class StepRecorder:
 
 def _zeros_for(parameter: Tensor) -> Tensor:
     """A missing gradient is the same as one of zeros. These take no memory."""
-    plain = readable(parameter)
-    return parameter if plain is None else plain.new_zeros(()).expand(plain.numel())
+    if (plain := readable(parameter)) is None:
+        return parameter
+    return torch.zeros_like(plain) if plain.is_sparse else plain.new_zeros(()).expand(plain.numel())

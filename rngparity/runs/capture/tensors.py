@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 CHUNK = 2**22  # elements of scratch memory
+_LARGEST_SPARSE_MATRIX = 16 * CHUNK
+_WRAPPED_ROWS = 65521  # a prime, so that it does not line up with the matrix's own rows
 
 _PLAIN_TYPES = {Tensor, nn.Parameter}
 _kind = attrgetter("dtype", "is_cpu", "is_nested")
@@ -40,9 +42,23 @@ def addresses_of(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[int] | N
         addresses = list(map(Tensor.data_ptr, tensors))
     except RuntimeError:  # one has no memory of its own: it is sparse, or inside `vmap`
         return None
-    # A view of memory that was freed, as FSDP frees its parameters, has its mere offset for an address.
-    is_allocated = min(addresses) > dtype.itemsize * max(map(Tensor.storage_offset, tensors))
-    return addresses if is_allocated else None
+    size = dtype.itemsize
+    for each in tensors:  # as `_is_allocated`, which is slower
+        if each.untyped_storage().nbytes() < size * each.storage_offset() + each.nbytes:
+            return None
+    return addresses if all(addresses) else None
+
+
+def _is_allocated(tensor: Tensor) -> bool:
+    """FSDP and offloading shrink a storage under its tensors, and not every op of torch's checks for that."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return True
+    if tensor.is_contiguous():  # as every empty one is
+        extent = tensor.numel()
+    else:
+        extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = tensor.itemsize * (tensor.storage_offset() + extent)
+    return tensor.untyped_storage().nbytes() >= needed or not extent or tensor._is_zerotensor()
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -60,6 +76,10 @@ def readable(tensor: Tensor) -> Tensor | None:
         if tensor.numel() > CHUNK and not tensor.is_mkldnn:
             return _as_real_coo(tensor)
         tensor = tensor.to_dense()
+    if not _is_allocated(tensor):
+        return None
+    if tensor.is_neg():  # as the imaginary part of a conjugate is; its bits cannot be viewed
+        tensor = tensor.resolve_neg()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -84,8 +104,14 @@ def stored_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
-    """A readable tensor's elements in their order, in dense pieces that fit the scratch memory."""
-    if tensor.is_sparse:
+    """A readable tensor's elements in their order, in dense pieces that fit the scratch memory.
+
+    The dense form of a graph's edges would take minutes to read, so such a matrix is wrapped around.
+    """
+    if tensor.is_sparse and tensor.sparse_dim() > 1 and tensor.numel() > _LARGEST_SPARSE_MATRIX:
+        rows = max(1, min(_WRAPPED_ROWS, CHUNK // _row_width(tensor)))
+        yield from _summed_into(rows, _row_numbers(tensor) % rows, tensor).split(CHUNK)
+    elif tensor.is_sparse:
         yield from (_dense_slice(tensor, start, CHUNK) for start in range(0, tensor.numel(), CHUNK))
     elif tensor.numel() <= CHUNK:
         yield tensor
@@ -103,16 +129,32 @@ def first_elements(tensor: Tensor, length: int) -> Tensor:
 
 def _dense_slice(coo: Tensor, start: int, length: int) -> Tensor:
     """Entries outside the slice go to a spare row, since picking the others would wait for the GPU."""
-    stop, width = min(start + length, coo.numel()), math.prod(coo.shape[coo.sparse_dim() :])
+    stop, width = min(start + length, coo.numel()), _row_width(coo)
     first, rows = start // width, (stop - 1) // width - start // width + 1
-    indices, values = coo._indices(), coo._values().reshape(coo._nnz(), width)
+    places = _row_numbers(coo)
+    places = torch.where((places >= first) & (places < first + rows), places - first, rows)
+    return _summed_into(rows + 1, places, coo)[start - first * width : stop - first * width]
+
+
+def _row_width(coo: Tensor) -> int:
+    return math.prod(coo.shape[coo.sparse_dim() :])
+
+
+def _row_numbers(coo: Tensor) -> Tensor:
+    """Where each entry lies, with the sparse dimensions flattened."""
+    indices = coo._indices()
     places = indices.new_zeros(coo._nnz())
     for index, size in zip(indices, coo.shape, strict=False):
         places = places * size + index
-    places = torch.where((places >= first) & (places < first + rows), places - first, rows)
-    dense = values.new_zeros(rows + 1, width)
+    return places
+
+
+def _summed_into(rows: int, places: Tensor, coo: Tensor) -> Tensor:
+    """Flat rows of zeros, with each entry added at its place."""
+    values = coo._values().reshape(coo._nnz(), _row_width(coo))
+    dense = values.new_zeros(rows, values.shape[1])
     if coo.is_cpu:  # each device has one of these that adds repeated entries in a fixed order
         dense.index_add_(0, places, values)
     else:
         dense.index_put_((places,), values, accumulate=True)
-    return dense.view(-1)[start - first * width : stop - first * width]
+    return dense.view(-1)
