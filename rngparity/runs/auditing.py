@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from typing import NamedTuple
 
@@ -75,6 +75,9 @@ def audit(path: str | PathLike[str]) -> Audit:
     for search in _repeated_states, _repeated_passes, _repeated_orders:
         findings += next(filter(None, (list(search(each)) for each in run.ranks.values())), [])
     findings += (AuditFinding(Sharing.INCONCLUSIVE, gap) for gap in _gaps(run))
+    for inner in map(audit, run.spawned):
+        findings += (replace(each, message=f"in {inner.run}, {each.message}") for each in inner.findings)
+        notes += [f"The spawned processes of {inner.run} ({inner.summary}) were searched too.", *inner.notes]
     steps = max(len(np.unique(each.rows["step"])) for each in run.ranks.values())
     workers = sum(len(each.of_kind("worker")) for each in run.ranks.values())
     summary = f"{count(steps, 'step')}, {count(run.world_size, 'rank')}, {count(workers, 'loader worker')}"

@@ -84,7 +84,8 @@ class RunRecording:
         self._writer.crash = how
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception | KeyboardInterrupt):
+        # Lightning leaves with the status 0 when it is preempted.
+        if isinstance(error, Exception | KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
             self.note_crash(type(error).__name__)  # its message may quote the data
         elif isinstance(error, SystemExit) and error.code:
             self.note_crash(f"exit status {error.code if isinstance(error.code, int) else 1}")

@@ -154,7 +154,17 @@ def test_spawning_that_is_not_the_one_run(plain, tmp_path):
     with rngparity.record(tmp_path / "both"):
         forked(Run().train)
         Run().train()
-    assert "leaves out the training of spawned processes" in str(rngparity.diff(plain, tmp_path / "both"))
+    assert verdict(plain, tmp_path / "both") == ("inconclusive", None)
+    assert verdict(tmp_path / "both", tmp_path / "both") == ("identical", None)
+    assert rngparity.audit(tmp_path / "both").ok
+
+    with rngparity.record(tmp_path / "faulty child"):
+        forked(lambda: Run().train(at=dict.fromkeys([3, 4], lambda _: torch.manual_seed(1))))
+        Run().train()
+    Run().record(tmp_path / "both" / "rank-0-of-1.spawn-1-step-3")
+    difference = rngparity.diff(tmp_path / "both", tmp_path / "faulty child")
+    assert (difference.cause, difference.step) == ("generator", 3) and "spawn-1" in str(difference)
+    assert [finding.cause for finding in rngparity.audit(tmp_path / "faulty child").findings] == ["steps"]
 
     with rngparity.record(tmp_path / "twice"):
         forked(Run().train)

@@ -33,7 +33,28 @@ def diff(
     runs = read_record(a), read_record(b)
     with np.errstate(all="ignore"):  # the sketches of a run that has overflowed are not finite
         difference = _compare(runs, 0.0 if precision is None else torch.finfo(precision).eps)
-    return replace(difference, notes=(*difference.notes, *runs[0].notes(), *runs[1].notes()))
+    difference = replace(difference, notes=(*difference.notes, *runs[0].notes(), *runs[1].notes()))
+    return _with_spawned(difference, runs, precision) if difference.ok else difference
+
+
+def _with_spawned(
+    own: Difference, runs: tuple[RunRecord, RunRecord], precision: torch.dtype | None
+) -> Difference:
+    """A script's own steps may be a mere warm-up for those of the processes that it spawns."""
+    a, b = (run.spawned for run in runs)
+    if len(a) != len(b):
+        names = ", ".join(map(str, a + b))
+        return _undecided(runs, f"their own steps agree, but they spawned other numbers of runs: {names}")
+    for paths in zip(a, b, strict=True):
+        inner = diff(*paths, precision=precision)
+        if not inner.ok:  # it has no command, as that would stop at the script's own step of that number
+            note = f"These are the steps of spawned processes, in {paths[0]} and {paths[1]}."
+            return replace(inner, command=None, notes=(note, *inner.notes))
+        note = f"In the spawned processes of {paths[0]}, {inner.headline}."
+        if own.cause is RunCause.IDENTICAL and inner.cause is RunCause.ROUNDING:
+            own = replace(own, cause=inner.cause, explanation=inner.explanation)
+        own = replace(own, notes=(*own.notes, note, *inner.notes))
+    return own
 
 
 def _undecided(runs: tuple[RunRecord, RunRecord], reason: str) -> Difference:

@@ -33,7 +33,9 @@ def rank_files(directory: Path) -> dict[tuple[int, int], Path]:
 
 def spawned_records(directory: Path) -> list[Path]:
     """The records within, one for each call of `torch.multiprocessing.spawn` whose processes trained."""
-    return sorted({file.parent for file in directory.glob(f"*{SPAWNED}*/*{ROWS}") if file.stat().st_size})
+    found = {file.parent for file in directory.glob(f"*{SPAWNED}*/*{ROWS}") if file.stat().st_size}
+    # `diff` proposes to record a step beside such a record, under its name and a suffix.
+    return sorted(each for each in found if each.name.rpartition(SPAWNED)[2].isdecimal())
 
 
 def as_line(event: str, **fields: Any) -> bytes:

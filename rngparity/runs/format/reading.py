@@ -74,13 +74,13 @@ class RunRecord:
 
     Attributes:
         world_size: The run's ranks, of which some may not have been recorded.
-        left_out: The records of processes that it spawned, if it trained too.
+        spawned: The records of processes that it spawned, if it trained too.
     """
 
     path: Path
     ranks: dict[int, RankRecord]
     world_size: int
-    left_out: tuple[Path, ...] = ()
+    spawned: tuple[Path, ...] = ()
 
     @property
     def missing_ranks(self) -> str | None:
@@ -89,10 +89,7 @@ class RunRecord:
 
     def notes(self) -> list[str]:
         ends = (each for each in self.ranks.values() if each.early_end)
-        notes = [f"{self.path} ends after {count(len(e.rows), 'update')}: {e.early_end}." for e in ends][:1]
-        for path in self.left_out:
-            notes.append(f"This leaves out the training of spawned processes, whose record is {path}.")
-        return notes
+        return [f"{self.path} ends after {count(len(e.rows), 'update')}: {e.early_end}." for e in ends][:1]
 
 
 def read_record(path: str | PathLike[str]) -> RunRecord:
