@@ -456,6 +456,18 @@ def test_a_run_that_broke_off_is_not_ok(plain, tmp_path, crash, how):
     assert rngparity.diff(plain, Run().record(tmp_path / "short by design", 4)).ok
 
 
+def test_a_run_that_lightning_stopped_on_a_signal_broke_off(plain, tmp_path):
+    class SIGTERMException(SystemExit):
+        """As Lightning's, whose exit status is 0."""
+
+    def preempt(_):
+        raise SIGTERMException
+
+    with pytest.raises(SIGTERMException):
+        Run().record(tmp_path, at={4: preempt})
+    assert verdict(plain, tmp_path) == ("inconclusive", 4)
+
+
 def test_float64_runs_are_held_to_float64s_rounding(tmp_path):
     def recorded(name, **at):
         run = Run()
@@ -555,3 +567,33 @@ def test_in_float32_a_rescale_within_the_growth_of_rounding_is_no_fault(tmp_path
                 with rngparity.mark_step() as keep:
                     keep(output)
     assert verdict(tmp_path / "a", tmp_path / "b") == ("rounding", None)
+
+
+@pytest.mark.parametrize("has_c", [True, False])
+@pytest.mark.parametrize("scale", [2.0**10, 1000.0, 2.0**-2])
+def test_an_edit_is_seen_through_a_grad_scaler(tmp_path, monkeypatch, has_c, scale):
+    if not has_c:
+        monkeypatch.setattr(cpu_sketches, "library", lambda: None)
+
+    def recorded(name, activation, when=None):
+        run = Run(wrap=torch.autocast("cpu", torch.bfloat16), optimizer=SGD, activation=activation)
+        scaler = torch.amp.GradScaler("cpu", scale, growth_interval=2)
+        with rngparity.record(tmp_path / name):
+            for step in range(STEPS):
+                run.optimizer.zero_grad()
+                scaler.scale(run.loss(*batch_of(step))).backward()
+                if when == "unscaled":
+                    scaler.unscale_(run.optimizer)
+                if when and step == 5:
+                    run.model.first.weight.grad += 5e-3 * run.model.first.weight.grad.roll(1)
+                scaler.step(run.optimizer)
+                scaler.update()
+        return tmp_path / name
+
+    def finer(x):
+        return x.float().tanh()
+
+    first = recorded("first", torch.tanh)
+    assert rngparity.diff(first, recorded("honest", finer)).ok
+    for when in "scaled", "unscaled":
+        assert verdict(first, recorded(when, finer, when)) == ("values", 5)

@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -232,3 +233,26 @@ def test_unusual_code_runs_as_it_does_unrecorded(tmp_path):
         if hasattr(torch.jit, "trace"):  # torch 2.16 has none
             assert torch.jit.trace(linear, x)(x).equal(linear(x))
     assert len(read_record(tmp_path).ranks[0].rows) == 1
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_compiled_step_with_a_grad_scaler_makes_the_same_graphs(tmp_path, is_fused):
+    def trained(block):
+        torch._dynamo.reset()
+        run, graphs = Run(optimizer=partial(torch.optim.AdamW, fused=is_fused)), []
+        scaler = torch.amp.GradScaler("cpu")
+
+        @torch.compile(backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
+        def step(x, y):
+            run.optimizer.zero_grad()
+            scaler.scale(run.loss(x, y)).backward()
+            scaler.step(run.optimizer)
+            scaler.update()
+
+        with block:
+            for number in range(3):
+                step(*batch_of(number))
+        return graphs, run.model.first.weight.tolist()
+
+    assert trained(nullcontext()) == trained(rngparity.record(tmp_path))
+    assert not read_record(tmp_path).ranks[0].early_end

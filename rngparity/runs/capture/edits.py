@@ -5,9 +5,11 @@ some element larger counts: clipping makes none larger, and rounding can decide 
 """
 
 import math
+from array import array
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from rngparity.runs.capture.optimizers import parameters_of
@@ -19,10 +21,16 @@ _MOST_TENSORS = 31
 
 
 class _GradientSample(NamedTuple):
-    """The first elements of some gradients. `lengths` are those of all."""
+    """The first elements of some gradients.
+
+    Attributes:
+        lengths: Those of all the gradients.
+        factors: What a `GradScaler` has multiplied them by since, which is no edit and would hide one.
+    """
 
     values: Value
     lengths: list[int]
+    factors: tuple[Tensor, ...] = ()
 
 
 def _sample_of(gradients: TensorGroup) -> _GradientSample | None:
@@ -33,8 +41,10 @@ def _sample_of(gradients: TensorGroup) -> _GradientSample | None:
     return _GradientSample(found[0][0], gradients.lengths) if found else None
 
 
-def _enlargement(before: bytes, after: bytes) -> float:
+def _enlargement(before: bytes, after: bytes, *factors: bytes) -> float:
     """The edit's relative size, or 0 if it made no element larger."""
+    for (factor,) in (array("f", each) for each in factors):
+        before = array("f", [value * factor for value in array("f", before)]).tobytes()
     if before == after:
         return 0.0
     old, new = memoryview(before).cast("f"), memoryview(after).cast("f")
@@ -58,13 +68,19 @@ class EditWatcher:
             gradients = [grad for each in parameters_of(optimizer) if (grad := each.grad) is not None]
             self._samples[optimizer] = _sample_of(TensorGroup(self._sketchers, gradients))
 
+    def note_unscaling(self, optimizer: Optimizer, factor: Tensor) -> None:
+        if sample := self._samples.get(optimizer):
+            self._samples[optimizer] = sample._replace(factors=(*sample.factors, factor.float()))
+
     def samples_to_compare(self, optimizer: Optimizer, gradients: TensorGroup) -> list[Value]:
-        """From the end of the last backward pass and from now, or none, as at an optimizer's first update."""
+        """From the last backward pass's end and from now, then any factors. None at a first update."""
         if self._has_stopped:
             return []
         before, self._samples[optimizer] = self._samples.get(optimizer), None
         now = before and _sample_of(gradients)
-        return [before.values, now.values] if before and now and before.lengths == now.lengths else []
+        if not (before and now and before.lengths == now.lengths):
+            return []
+        return [before.values, now.values, *before.factors]
 
     def note_update(self, samples: list[bytes]) -> None:
         """Call this before the update's row is written."""

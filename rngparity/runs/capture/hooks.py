@@ -60,6 +60,7 @@ class Hooks:
             stack.callback(self._unpatch_modules)
             stack.enter_context(patched(eval_frame, "_callback_from_stance", self._meet_dynamo))
             stack.enter_context(self._watching_backward())
+            stack.enter_context(self._watching_scalers())
             stack.enter_context(self._watching_seeds())
             stack.enter_context(register_optimizer_step_pre_hook(_out_of_dynamos_sight(self._before_update)))
             stack.enter_context(register_optimizer_step_post_hook(_out_of_dynamos_sight(self._after_update)))
@@ -179,6 +180,19 @@ class Hooks:
 
         eval_frame.skip_code(run_backward.__code__)  # type: ignore[attr-defined]
         return replaced(torch.autograd, "_engine_run_backward", run_backward)
+
+    def _watching_scalers(self) -> Any:
+        original = torch.amp.GradScaler._unscale_grads_
+        note = _out_of_dynamos_sight(self._recorder.note_unscaling)
+
+        @wraps(original)
+        def unscale(scaler: Any, optimizer: Optimizer, inv_scale: Any, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                note(optimizer, inv_scale)
+            return original(scaler, optimizer, inv_scale, *args, **kwargs)
+
+        eval_frame.skip_code(unscale.__code__)  # type: ignore[attr-defined]
+        return replaced(torch.amp.GradScaler, "_unscale_grads_", unscale)
 
     def _watching_seeds(self) -> Any:
         original = torch.random._manual_seed_impl

@@ -208,6 +208,10 @@ class StepRecorder:
         self._edits.sample_after_backward()
 
     @_harmless
+    def note_unscaling(self, optimizer: Optimizer, factor: Tensor) -> None:
+        self._edits.note_unscaling(optimizer, factor)
+
+    @_harmless
     def note_seeding(self, place: str) -> None:
         self._seeded_since_exit = TorchStates.now()
         if self._draft is not None:
