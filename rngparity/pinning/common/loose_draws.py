@@ -105,7 +105,7 @@ class _LooseDraws(PhiloxDraws):
         if self.paused:
             return call.run()
         if self.count.applies():
-            if self.count.part is None and _is_plain_mask(call):
+            if self.count.part is None and not self.parts and _is_plain_mask(call):
                 with _refusing(call.name):
                     return recipes.write_mask(call.args[0], call.keep_probability, self.source(call))
             # Selective checkpointing counts the ops of a recomputation, and did not see ours in forward.

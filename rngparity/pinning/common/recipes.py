@@ -151,6 +151,7 @@ def _threshold(p: float) -> float:
 
 def write_mask(out: Tensor, p: float, source: PhiloxSource) -> Tensor:
     """The recipe of `bernoulli_` for the whole of a real, contiguous CPU tensor, with no large temporary."""
+    assert not source.parts and len(source.state) == 2, "a shard or a part of a batch has other positions"
     threshold, flat = _threshold(p), out.view(-1)
     for where, units in uniforms_in_pieces(source.state, source.draw, len(flat)):
         torch.lt(units, threshold, out=flat[where])
