@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import rngparity
 from rngparity.backends.registry import default_names
 
+pytestmark = pytest.mark.sampled
+
 X = torch.linspace(1, 2, 256).view(16, 16)
 
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 X = torch.linspace(1, 2, 96).reshape(8, 12)
 STREAM_PROPERTIES = [
     "replay", "fresh", "requires_grad", "outputs", "eager", "independence", "backward", "distribution",

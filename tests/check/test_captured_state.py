@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 X = torch.linspace(1, 2, 128)
 STEPS = 0
 

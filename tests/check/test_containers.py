@@ -15,6 +15,8 @@ from torch.utils._pytree import register_pytree_node
 import rngparity
 from rngparity.core.trees import map_tensors, tensors_of
 
+pytestmark = pytest.mark.sampled
+
 X = torch.linspace(1, 2, 96).reshape(8, 12)
 
 

@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 X = torch.linspace(0.2, 1.2, 32).reshape(4, 8)
 
 

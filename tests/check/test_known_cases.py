@@ -11,6 +11,8 @@ import torch._functorch.config
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 EXPECTED = json.loads(Path(known_cases.__file__).with_name("expected.json").read_text())
 VERSION = ".".join(torch.__version__.split(".")[:2])
 CASES = {case.name: case for case in known_cases.CASES}

@@ -10,6 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 aten = torch.ops.aten
 DRAWS = {aten.rand_like.default, aten.randn_like.default, aten.bernoulli_.float, aten.randperm.default}
 DRAWS |= {aten._standard_gamma.default, aten.randint.default, aten.uniform_.default, aten.multinomial.default}

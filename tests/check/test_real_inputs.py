@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import rngparity
 
+pytestmark = pytest.mark.sampled
+
 
 def grid(*shape, dtype=torch.float32):
     shape = shape or (8, 12)

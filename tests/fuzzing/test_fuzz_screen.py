@@ -26,6 +26,8 @@ from rngparity.running.trial import Trial
 from rngparity.running.variants import Grad
 from rngparity.strategies import programs
 
+pytestmark = pytest.mark.sampled
+
 SEED = 7
 PROGRAM = Program(
     [Input((8, 16), layout="transposed")],

@@ -19,6 +19,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import rngparity
 from rngparity import Executor, PinError, UsageError, pin, pin_info
 
+pytestmark = pytest.mark.sampled
+
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
 executors = pytest.mark.parametrize("executor", needing("eager", "aot_eager", "thunder"))
 X = torch.ones(4, 6)

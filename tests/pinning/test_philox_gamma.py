@@ -13,6 +13,8 @@ from torch.distributions import Beta, Dirichlet, Gamma
 from rngparity import pin
 from rngparity.simulator import philox
 
+pytestmark = pytest.mark.sampled
+
 SIZE = 20_000
 
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from pinning_tools import first_key, needing, seeded
 
 from rngparity import pin
+from rngparity.compat.patches import setting
 from rngparity.pinning.common import philox_lanes, philox_stream
 from rngparity.pinning.common.philox_stream import block, philox, philox_at
 from rngparity.pinning.dynamo import inductor
@@ -143,7 +144,13 @@ def test_a_unit_of_one_becomes_zero(either_kernel):
     assert philox_at(state, 0, torch.tensor(position), torch.float32, False) == 0
 
 
-def test_a_large_draw_of_odd_size(either_kernel):
+@pytest.fixture(params=[1, 3], ids="{} threads".format)
+def threads(request):
+    with setting(torch.get_num_threads, torch.set_num_threads, request.param):
+        yield
+
+
+def test_a_large_draw_of_odd_size(either_kernel, threads):
     count, state = 200_003, torch.tensor([2**62 - 1, 3])
     for dtype, name in (torch.float32, "float32"), (torch.float64, "float64"):
         assert np.array_equal(

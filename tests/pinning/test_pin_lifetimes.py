@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from rngparity import keyed, pin
 from rngparity.pinning.common.sites import NAMED
 
+pytestmark = pytest.mark.sampled
+
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
 
 

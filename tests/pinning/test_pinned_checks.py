@@ -8,6 +8,8 @@ from pinning_tools import needing
 import rngparity
 from rngparity import Executor, check
 
+pytestmark = pytest.mark.sampled
+
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
 
 

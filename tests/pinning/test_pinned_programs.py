@@ -9,7 +9,7 @@ from pinning_tools import assert_alike, needing, outcome, standard
 
 from rngparity import pin
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("ignore::UserWarning")]
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
 
 THUNDER_JIT = ("thunder", "thunder_compile")

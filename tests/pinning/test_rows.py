@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rngparity import PinError, UsageError, keyed, pin, pin_backend, pin_info
 
+pytestmark = pytest.mark.sampled
+
 BATCH = 4
 WEIGHT = nn.Parameter(torch.linspace(-1, 1, 16).view(4, 4))
 executors = pytest.mark.parametrize("executor", ["eager", "aot_eager"])

@@ -21,6 +21,8 @@ from value_faults import (
 import rngparity
 from rngparity.compare.reference_runs import vary
 
+pytestmark = pytest.mark.sampled
+
 X, W = noise(16, 24), noise(24, 24, seed=1) / 5
 
 
