@@ -256,3 +256,14 @@ def test_misuse(folder, capsys, words, message):
     assert cli.main(words.split()) == 2
     assert message in capsys.readouterr().err and not (folder / "new").exists()
     assert cli.main(["diff", "old", "old"]) == cli.main(["audit", "old"]) == 0
+
+
+def test_the_rank_that_broke_off_first_names_the_step(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, step in ("0", 4), ("1", 3):
+        monkeypatch.setenv("RANK", rank)
+        Run().record(tmp_path / "whole")
+        with pytest.raises(ZeroDivisionError):
+            Run().record(tmp_path / "failed", at={step: lambda _: 1 / 0})
+    difference = rngparity.diff(tmp_path / "whole", tmp_path / "failed")
+    assert (difference.step, difference.rank, difference.compared) == (3, 1, (0, 2))

@@ -88,11 +88,11 @@ def _compare(runs: tuple[RunRecord, RunRecord], epsilon: float) -> Difference:
         return _undecided(runs, f"{empty[0]} holds no step" if empty else "they have no step in common")
     inexact = (rank for rank, each in comparisons.items() if not explaining.is_identical(each))
     agreed = _described(runs, comparisons, next(inexact, 0), None)
-    return next(_cut_short(runs, comparisons, agreed), agreed)
+    return min(_cut_short(runs, comparisons), key=lambda each: each.step or 0, default=agreed)
 
 
 def _cut_short(
-    runs: tuple[RunRecord, RunRecord], comparisons: dict[int, RankComparison], agreed: Difference
+    runs: tuple[RunRecord, RunRecord], comparisons: dict[int, RankComparison]
 ) -> Iterator[Difference]:
     """A run that broke off has not done what the other did, unless the other is its own resume."""
     for rank, comparison in comparisons.items():
@@ -102,6 +102,7 @@ def _cut_short(
             if len(rest) and runs[own].ranks[rank].early_end and not aligned.skipped[own]:
                 last = (aligned.a, aligned.b)[other][-1]
                 step = int(aligned.steps[-1] + rest["step"][0] - last["step"])
+                agreed = _described(runs, comparisons, rank, None)
                 yield replace(
                     agreed,
                     cause=RunCause.INCONCLUSIVE,
