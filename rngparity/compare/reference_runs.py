@@ -232,13 +232,15 @@ class EagerReplay:
 
         def before(_: Inputs, differentiable: dict[str, Tensor]) -> None:
             leaves.update(differentiable)
-            # Together the gradients' twins are twice as large as the model.
-            for leaf in filter(is_dense, leaves.values()):
-                hooks.enter_context(_when_accumulated(leaf, mode.shelve_twin))
 
         def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
             for name, value in (outputs | subject.side_effects(inputs)).items():
                 kept[name] = shelved(mode.wide(value) if isinstance(value, Tensor) else value)
+            # Together the gradients' twins are twice as large as the model. The hooks come no earlier,
+            # since a node that is made before the call insists on the shape that its leaf had then.
+            for leaf in leaves.values():
+                if is_dense(leaf) and leaf.requires_grad:
+                    hooks.enter_context(_when_accumulated(leaf, mode.shelve_twin))
 
         try:
             # Every draw is written anew, so that a kernel that also applies its numbers does so in float64.

@@ -44,7 +44,8 @@ def _comparable(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
+    tensor = _comparable(tensor)
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # the sum is far quicker
 
 
@@ -54,7 +55,7 @@ def _same_kind(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _patched(tensor: Tensor, other: Tensor) -> Tensor:
-    return tensor if _is_finite(tensor) else torch.where(tensor.isfinite(), tensor, other)
+    return tensor if is_finite(tensor) else torch.where(tensor.isfinite(), tensor, other)
 
 
 class _Parts:
@@ -202,7 +203,7 @@ class ValueComparison:
         return size(self._exact[name]).rms <= error.rms
 
     def _is_rounding(self, name: str) -> bool:
-        if _is_finite(self._eager[name]) and self.from_eager(name).within(1, self.allowance(name)):
+        if is_finite(self._eager[name]) and self.from_eager(name).within(1, self.allowance(name)):
             return True
         error = self._error(name)
         return error.within(1, self.allowance(name)) or self._noise.could_be_a_tie(name, error)
@@ -220,7 +221,7 @@ class ValueComparison:
         jitter moves it, as in the root of a value that rounds to either side of zero.
         """
         own, eager = self._own[name], self._eager[name]
-        if _is_finite(own) and _is_finite(eager):
+        if is_finite(own) and is_finite(eager):
             return None
         odd = ~_same_kind(own, eager)
         if odd.any():

@@ -190,10 +190,16 @@ def _alike(recording: Recording, a: int, b: int) -> bool:
     return same_kind and first.draw.shape == second.draw.shape
 
 
+def _as_real(stream: Tensor) -> Tensor:
+    """A complex number is two real ones."""
+    return torch.view_as_real(stream.resolve_conj()) if stream.is_complex() else stream
+
+
 def same_stream(a: Tensor, b: Tensor) -> bool:
     """Whether two streams are equal but for rounding, wherever both are known."""
-    if a.shape != b.shape:
+    if a.shape != b.shape or a.is_complex() != b.is_complex():
         return False
+    a, b = _as_real(a), _as_real(b)
     eps = max(torch.finfo(t.dtype if t.is_floating_point() else torch.float64).eps for t in (a, b))
     a, b = a.cpu().double(), b.cpu().double()
     close = torch.isclose(a, b, rtol=max(2 * eps, 1e-5), atol=max(2 * eps, 1e-5))
@@ -202,5 +208,10 @@ def same_stream(a: Tensor, b: Tensor) -> bool:
 
 def are_twins(a: Tensor, b: Tensor) -> bool:
     """Whether two streams are the same, and too rich for that to be chance."""
-    fractions = a[a.frac().nan_to_num() != 0].unique().numel() if a.is_floating_point() else 0
-    return (fractions > 3 or (a.numel() > 16 and a.unique().numel() > 1)) and same_stream(a, b)
+    parts = (a.real, a.imag) if a.is_complex() else (a,)
+    return any(map(_is_rich, parts)) and same_stream(a, b)
+
+
+def _is_rich(real: Tensor) -> bool:
+    fractions = real[real.frac().nan_to_num() != 0].unique().numel() if real.is_floating_point() else 0
+    return fractions > 3 or (real.numel() > 16 and real.unique().numel() > 1)

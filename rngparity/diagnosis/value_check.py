@@ -17,7 +17,7 @@ from rngparity.compare.float64 import NoReference
 from rngparity.compare.metadata import Discrepancy, Mismatch
 from rngparity.compare.reference_runs import CallSpec, Diverged, EagerReplay, ObservedCall, observe
 from rngparity.compare.streams import Verdict, stream_comparator
-from rngparity.compare.values import ValueComparison
+from rngparity.compare.values import ValueComparison, is_finite
 from rngparity.core.blame import Raised
 from rngparity.core.draws import is_torchs_default
 from rngparity.diagnosis.schedules import schedulable
@@ -211,8 +211,8 @@ def _is_valid(reference: Reference, spec: CallSpec) -> bool:
         run = reference.run_under(spec.seed, replace(spec.conditions(reference.subject), backward=None))
     except Raised:
         return False
-    finite = [name for name, value in given.items() if value.isfinite().all()]
-    return run.values.keys() == given.keys() and all(run.values[name].isfinite().all() for name in finite)
+    finite = [name for name, value in given.items() if is_finite(value)]
+    return run.values.keys() == given.keys() and all(is_finite(run.values[name]) for name in finite)
 
 
 def _observe(trial: Trial, variant: Variant, spec: CallSpec) -> ObservedCall:

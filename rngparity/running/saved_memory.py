@@ -39,7 +39,8 @@ class SavedMemory:
             if not _exists(now):
                 now.untyped_storage().resize_(_end_of(now))
             if not before.has_bytes(now):
-                now.copy_(before.load())
+                with torch.inference_mode(now.is_inference()):  # it may have been saved in that mode
+                    now.copy_(before.load())
 
 
 def _end_of(octets: Tensor) -> int:

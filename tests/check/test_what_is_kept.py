@@ -13,6 +13,7 @@ from rngparity.compare.distance import identical_in
 from rngparity.core import shelf
 from rngparity.core.scratch import ScratchError
 from rngparity.core.shelf import Shelf, Shelved
+from rngparity.diagnosis.schedules import are_twins, same_stream
 from rngparity.running.saved_memory import SavedMemory
 
 WIDTH = 300  # a square of floats is more than one chunk of the file, and no whole number of them
@@ -183,3 +184,57 @@ def test_a_full_disk_is_named_and_is_no_pass(monkeypatch, writes):
         (message,) = report.executors["aot_eager"].outcomes["values"].harness_bugs
     assert "No space left" in message and "TMPDIR" in message and tempfile.gettempdir() in message
     assert checked[0].weight.equal(model()[0].weight) and checked[0].weight.grad is None
+
+
+def values_of(fn):
+    executors = [rngparity.Executor("same", lambda fn: fn, matches_eager=True)]
+    return rngparity.check(fn, square(), executors=executors, properties=["values"])
+
+
+def test_a_parameter_that_is_given_another_shape_has_a_float64_reference():
+    weight = nn.Parameter(square())
+
+    def halving(x):
+        weight.data = weight.data[: WIDTH // 2]
+        return x @ weight.T
+
+    assert (report := values_of(halving)).ok, report
+    assert weight.equal(square())
+
+
+def test_a_parameter_may_be_frozen_by_the_call():
+    layer = model()[0]
+
+    def freezing(x):
+        layer.bias.requires_grad_(False)
+        return layer(x)
+
+    assert (report := values_of(freezing)).ok, report
+    assert layer.bias.requires_grad
+
+
+def test_a_tensor_first_written_in_inference_mode_is_put_back():
+    total = square()
+
+    def counting(x):
+        with torch.inference_mode():
+            total.add_(1)
+        return x + total
+
+    assert (report := values_of(counting)).ok, report
+    assert total.equal(square())
+
+
+def test_a_float8_output_can_be_judged():
+    assert (report := values_of(lambda x: x.detach().to(torch.float8_e4m3fn))).ok, report
+
+
+@pytest.mark.parametrize("size", [8, WIDTH])
+def test_complex_streams_are_compared_in_both_parts(size):
+    real, imaginary, other = square()[:3, :size]
+    stream = torch.complex(real, imaginary)
+    for same in same_stream, are_twins:
+        assert same(stream, stream.to(torch.complex128) * (1 + 1e-7))
+        assert not same(stream, torch.complex(real, other))
+        assert not same(stream, stream.conj()) and not same(stream, real)
+    assert not are_twins(*torch.full((2, size), 0.5 + 0.25j))
