@@ -85,7 +85,7 @@ def _bend(values: Tensor, bend: float) -> Tensor:
 
 
 def _is_sorted(values: Tensor) -> bool:
-    steps = values.diff()
+    steps = torch.atleast_1d(values).diff()
     return bool(steps.numel() and ((steps >= 0).all() or (steps <= 0).all()))
 
 

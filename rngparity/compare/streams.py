@@ -83,6 +83,10 @@ class StreamComparator:
         self._conditions = Conditions(grad, call, nullcontext if gradients else None)
         self._recording = reference.recording(grad, call)
         self._noises: dict[int, Noise] = {}
+        reference.when_closed(self._forget)
+
+    def _forget(self) -> None:
+        self._noises.clear()
 
     def compare(
         self, a: Values, b: Values, seed: int, names: Iterable[str], *, quick: bool = False

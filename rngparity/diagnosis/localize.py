@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 
 from rngparity.compare.reference_runs import CallSpec
+from rngparity.core.blame import Raised
 from rngparity.core.codegen import function_from_source
 from rngparity.core.draws import spread
 from rngparity.core.errors import HarnessError
@@ -198,7 +199,7 @@ def locate(trial: Trial, spec: CallSpec) -> list[str]:
         except HarnessError:
             raise
         except Exception as error:  # not every program can be tapped, nor does every executor take the result
-            obstacles.append(describe(error))
+            obstacles.append(describe(error.error if isinstance(error, Raised) else error))
             continue
         if place is not None:
             return [f"{direction}it first goes wrong at {place}"]

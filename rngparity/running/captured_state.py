@@ -157,6 +157,7 @@ class CapturedState:
         finally:
             self._histories.give_back()
         self._bystanders.require_unchanged(self.tensors, self._memory)
+        self._memory, self._bystanders = {}, Bystanders()  # the copies may hold a large file open
 
     def _save(self, thing: Any) -> None:
         if isinstance(thing, Tensor):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any, TypeVar
+from weakref import WeakMethod
 
 import torch
 
@@ -39,6 +40,9 @@ class Memo:
         result: T = self._results[key]
         return result
 
+    def clear(self) -> None:
+        self._results.clear()
+
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -68,6 +72,7 @@ class Reference:
         self._codes: set[CodeType] = set()
         self._recordings: dict[tuple[Grad, int, int], Recording] = {}
         self._runs: dict[tuple[Grad, int, int], list[Run]] = {}
+        self._on_close: list[WeakMethod[Callable[[], None]]] = []
         self._discover(first_mode_only)
         self.parts = self._finder.parts()
         self._bypass = Bypass(self.parts)
@@ -98,6 +103,23 @@ class Reference:
         if key not in self._recordings:
             self._recordings[key] = self._record(*key)
         return self._recordings[key]
+
+    def when_closed(self, method: Callable[[], None]) -> None:
+        """Call this bound method then, if its object is still there."""
+        self._on_close.append(WeakMethod(method))
+
+    def close(self) -> None:
+        """Drop the kept tensors. Of the recordings, the lists of draws may still be read.
+
+        They lie in cycles, and the collector, which does not know of their file, may not run for long.
+        """
+        for each in self._on_close:
+            if (method := each()) is not None:
+                method()
+        self.memo.clear()
+        self._runs.clear()
+        for recording in self._recordings.values():
+            recording.kernels.clear()
 
     def run(self, grad: Grad, seed: int, call: int = 0) -> Run:
         return self.in_a_row(grad, seed, 1, call)[0]
@@ -282,6 +304,8 @@ def reference_for(
             yield reference
         except Raised as raised:  # it ran when it was recorded, but not every time
             raise failure_in_eager(raised.error) from raised.error
+        finally:
+            reference.close()
 
 
 def failure_in_eager(cause: BaseException) -> ProgramError:

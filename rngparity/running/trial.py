@@ -108,7 +108,8 @@ class CompiledVariant:
         if compiled.outputs is None:
             outputs = outputs_of(result)
         else:
-            outputs = under_test(lambda: dict(zip(compiled.outputs or (), result, strict=True)))
+            # No frame of ours may lie in between, or what is raised would count as our bug.
+            outputs = under_test(dict, under_test(zip, compiled.outputs, result, strict=True))
         coverage = under_test(executor.coverage, compiled.function, seen)
         has_graphs = compiled.uses_dynamo and bool(seen.graphs)
         segments = None if cuts is None else tuple(cuts)
@@ -175,6 +176,12 @@ class Trial:
         self._compiled: dict[Variant, CompiledVariant] = {}
         self._failures: dict[tuple[Variant, int], Crash | HarnessError] = {}
         self._runs: dict[tuple[Variant, int, int], list[Run]] = {}
+        reference.when_closed(self._forget)
+
+    def _forget(self) -> None:
+        self._memo.clear()
+        self._runs.clear()
+        self._failures.clear()
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Shares a costly result between properties. Each hears if the runs behind it were not compiled."""

@@ -1,6 +1,7 @@
 """What a check keeps between runs goes to disk and comes back unchanged, and changes no verdict."""
 
 import errno
+import gc
 import os
 import tempfile
 
@@ -10,7 +11,7 @@ from torch import nn
 
 import rngparity
 from rngparity.compare.distance import identical_in
-from rngparity.core import shelf
+from rngparity.core import scratch, shelf
 from rngparity.core.scratch import ScratchError
 from rngparity.core.shelf import Shelf, Shelved
 from rngparity.diagnosis.schedules import are_twins, same_stream
@@ -186,9 +187,41 @@ def test_a_full_disk_is_named_and_is_no_pass(monkeypatch, writes):
     assert checked[0].weight.equal(model()[0].weight) and checked[0].weight.grad is None
 
 
-def values_of(fn):
-    executors = [rngparity.Executor("same", lambda fn: fn, matches_eager=True)]
-    return rngparity.check(fn, square(), executors=executors, properties=["values"])
+SAME = rngparity.Executor("same", lambda fn: fn, matches_eager=True)
+
+
+def values_of(fn, *args):
+    return rngparity.check(fn, (square(), *args), executors=[SAME], properties=["values"])
+
+
+def test_the_file_is_gone_when_a_check_returns():
+    gc.collect()
+    gc.disable()  # it may be long before the collector runs
+    try:
+        properties = ["values", "backward", "eager"]
+        executors = [SAME, rngparity.Executor("scaling", lambda fn: lambda x: fn(x) * 1.1)]
+        report = rngparity.check(
+            model(), square(), executors=executors, properties=properties, try_mends=False
+        )
+        assert report.findings and not scratch._files
+    finally:
+        gc.enable()
+
+
+def test_a_scalar_argument_can_be_varied():
+    assert (report := values_of(torch.mul, torch.tensor(0.3))).ok, report
+
+
+def test_a_result_of_another_length_is_the_executors_fault():
+    executors = [rngparity.Executor("long", lambda fn: lambda x: (x,) * 5)]
+    report = rngparity.check(
+        lambda x: (torch.rand_like(x), torch.randn_like(x)),
+        torch.ones(200),
+        executors=executors,
+        properties=["outputs"],
+        try_mends=False,
+    )
+    assert not report.ok and not report.executors["long"].outcomes["outputs"].harness_bugs
 
 
 def test_a_parameter_that_is_given_another_shape_has_a_float64_reference():
