@@ -166,6 +166,13 @@ def _compile_and_detect(compile: Compile, request: Request) -> Compiled:
     )
 
 
+def _require_values(result: Any, wanted: int, *, exactly: bool = False) -> None:
+    if not isinstance(result, Sequence):
+        raise TypeError(f"it returned {type(result).__name__}, where the program returns a tuple")
+    if len(result) < wanted or (exactly and len(result) > wanted):
+        raise ValueError(f"it returned {len(result)} values, where the program returns {wanted}")
+
+
 def _compile_torch_calls(compile: Compile, request: Request) -> Compiled:
     """The executor is given a function that returns one flat tuple: the outputs, then the extras."""
     exposure, names = request.exposure, request.outputs or tuple(request.paths)
@@ -195,6 +202,7 @@ def _compile_torch_calls(compile: Compile, request: Request) -> Compiled:
         return program
 
     def split(result: Any, _: Observation) -> Returned:
+        _require_values(result, len(names) + len({at for _, at in sites} - {None}))
         extras = result[len(names) :]
         draws = [(site, None if at is None else extras[at].detach()) for site, at in sites]
         return Returned(result[: len(names)], draws, len(extras))
@@ -221,6 +229,7 @@ def _compile_generated(compile: Compile, request: Request) -> Compiled:
     sites = [Site(draw.op) for draw in request.recording().draws]
 
     def split(result: Any, _: Observation) -> Returned:
+        _require_values(result, len(returned), exactly=True)
         values = dict(zip(returned, result, strict=True))
         draws = [(site, values.get(draw)) for site, draw in zip(sites, program.draws, strict=True)]
         return Returned(result[: len(own)], draws, len(wanted))

@@ -212,8 +212,9 @@ def test_a_scalar_argument_can_be_varied():
     assert (report := values_of(torch.mul, torch.tensor(0.3))).ok, report
 
 
-def test_a_result_of_another_length_is_the_executors_fault():
-    executors = [rngparity.Executor("long", lambda fn: lambda x: (x,) * 5)]
+@pytest.mark.parametrize("spoil", [lambda own: own * 5, lambda own: own[:1], lambda own: None, len])
+def test_a_result_of_another_form_is_the_executors_fault(spoil):
+    executors = [rngparity.Executor("long", lambda fn: lambda x: spoil(fn(x)))]
     report = rngparity.check(
         lambda x: (torch.rand_like(x), torch.randn_like(x)),
         torch.ones(200),
