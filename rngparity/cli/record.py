@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     written = ["-m", *command] if options.is_module else command
     with RunRecording(options.output, check_step=options.check_step, command=written) as recording:
         try:
-            status = _run_script(command, options.is_module)
+            status = _run_script(command, options.is_module, recording.note_leaving)
         except StepChecked:
             status = CLEAN
         if status:
@@ -47,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _run_script(command: list[str], is_module: bool) -> int:
+def _run_script(command: list[str], is_module: bool, on_exit: Callable[[SystemExit], None]) -> int:
     """As `python` would. What the script raises is its own, and must not pass for misuse of the command."""
     sys.argv = list(command)
     sys.path[0] = os.getcwd() if is_module else str(Path(command[0]).resolve().parent)
@@ -59,6 +60,7 @@ def _run_script(command: list[str], is_module: bool) -> int:
             main.__file__ = path = os.path.abspath(command[0])
             exec(compile(Path(path).read_bytes(), path, "exec"), vars(main))
     except SystemExit as leaving:
+        on_exit(leaving)
         if isinstance(leaving.code, int | None):
             return leaving.code or 0
         print(leaving.code, file=sys.stderr)

@@ -80,15 +80,19 @@ class RunRecording:
         self._after_import("torch._dynamo", self._watch_steps)  # every optimizer imports it
         return self
 
-    def note_crash(self, how: str) -> None:
-        self._writer.crash = how
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def note_leaving(self, error: BaseException | None) -> None:
+        """Note how the script ended, if it broke off."""
         # Lightning leaves with the status 0 when it is preempted.
         if isinstance(error, Exception | KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
             self.note_crash(type(error).__name__)  # its message may quote the data
         elif isinstance(error, SystemExit) and error.code:
             self.note_crash(f"exit status {error.code if isinstance(error.code, int) else 1}")
+
+    def note_crash(self, how: str) -> None:
+        self._writer.crash = how
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.note_leaving(error)
         if self._spawned_as and self._checked and self._writer.is_open:
             with suppress(OSError):
                 self._writer.write_event("check", ok=self.is_checked_and_ok)

@@ -73,6 +73,15 @@ def test_a_killed_run_and_a_full_disk(folder):
     assert "killed ends after 4 updates" in str(difference)
 
 
+def test_a_script_that_lightning_stopped_on_a_signal_broke_off(folder):
+    stopped = 'if step == 4: raise type("SIGTERMException", (SystemExit,), {})\n    optimizer.step()'
+    source = SCRIPT.replace("assert not", "not")
+    for name, text in ("whole", source), ("stopped", source.replace("optimizer.step()", stopped)):
+        (folder / "train.py").write_text(text)
+        assert cli.main(["record", "-o", name, "train.py"]) == 0
+    assert rngparity.diff("whole", "stopped").cause == "inconclusive"
+
+
 def test_two_ranks_under_torchrun(folder, capsys):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
