@@ -1,5 +1,6 @@
 """Find what the simulator's C needs, and build it once into the user's cache directory."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -57,6 +58,16 @@ def build(source: str, flags: Sequence[str] = ()) -> Path:
                 f"cannot build {source} in {library.parent}: {error}; point XDG_CACHE_HOME elsewhere"
             ) from error
     return library
+
+
+def load_kernels(source: Path) -> ctypes.CDLL | None:
+    """A C file of optional, vectorised CPU kernels, or None where it cannot be built."""
+    # On Linux this is the OpenMP that torch has loaded, so the threads are torch's own.
+    flags = ["-O3", "-fno-rounding-math", "-fno-trapping-math", *["-fopenmp"] * (sys.platform == "linux")]
+    try:
+        return ctypes.CDLL(str(build(str(source), flags)))
+    except (SimulatorError, OSError):
+        return None
 
 
 def _is_whole(library: Path) -> bool:

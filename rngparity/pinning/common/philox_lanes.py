@@ -1,15 +1,13 @@
 """The Philox stream's units from `philox_lanes.c`, which is built on first use."""
 
 import ctypes
-import sys
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rngparity.simulator.errors import SimulatorError
-from rngparity.simulator.toolchain import build
+from rngparity.simulator.toolchain import load_kernels
 
 
 class _Stream(ctypes.Structure):
@@ -24,11 +22,7 @@ class _Stream(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL | None:
     """None where it cannot be built, as on a machine with no C compiler."""
-    # On Linux this is the OpenMP that torch has loaded, so the threads are torch's own.
-    flags = ["-O3", "-fno-rounding-math", "-fno-trapping-math", *["-fopenmp"] * (sys.platform == "linux")]
-    try:
-        loaded = ctypes.CDLL(str(build(str(Path(__file__).with_suffix(".c")), flags)))
-    except (SimulatorError, OSError):
+    if (loaded := load_kernels(Path(__file__).with_suffix(".c"))) is None:
         return None
     address, integer = ctypes.c_void_p, ctypes.c_int64
     loaded.fill.argtypes = address, integer, integer, ctypes.POINTER(_Stream), ctypes.c_int

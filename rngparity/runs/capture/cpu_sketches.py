@@ -5,7 +5,6 @@ The usual tensors are read here with none.
 """
 
 import ctypes
-import sys
 from array import array
 from collections.abc import Sequence
 from functools import cache
@@ -24,8 +23,7 @@ from rngparity.runs.capture.sketches import (
     sum_of_bits,
 )
 from rngparity.runs.capture.tensors import addresses_of
-from rngparity.simulator.errors import SimulatorError
-from rngparity.simulator.toolchain import build
+from rngparity.simulator.toolchain import load_kernels
 
 
 class _Workspace(ctypes.Structure):
@@ -40,11 +38,7 @@ class _Workspace(ctypes.Structure):
 @cache
 def library() -> ctypes.CDLL | None:
     """None where it cannot be built, as on a machine with no C compiler."""
-    # On Linux this is the OpenMP that torch has loaded, so the threads are torch's own.
-    flags = ["-O3", "-fno-rounding-math", "-fno-trapping-math", *["-fopenmp"] * (sys.platform == "linux")]
-    try:
-        loaded = ctypes.CDLL(str(build(str(Path(__file__).with_suffix(".c")), flags)))
-    except (SimulatorError, OSError):
+    if (loaded := load_kernels(Path(__file__).with_suffix(".c"))) is None:
         return None
     address, integer = ctypes.c_void_p, ctypes.c_int
     loaded.sketch.argtypes = address, address, integer, integer, integer, integer
