@@ -19,7 +19,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases",
         choices=["sample", "rest", "all"],
-        help=f"of each test marked sampled: one case in {ONE_CASE_IN}, the others, or all "
+        help=f"a sample, with one case in {ONE_CASE_IN} of each test marked sampled; the rest; or all "
         "(default: all if tests are named or --slow is given, or else sample)",
     )
 
@@ -27,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes minutes; run only with --slow")
     config.addinivalue_line("markers", "sampled: has many long cases, of which --cases chooses")
+    config.addinivalue_line("markers", "rest: long, and left out of the sample, which has others of its kind")
     config.addinivalue_line(
         "markers", "needs(*executors): skipped, with the reason, where one is unavailable"
     )
@@ -43,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         test = item.nodeid.partition("[")[0]
         is_counted = item.get_closest_marker("sampled") and not item.get_closest_marker("slow")
-        (rest if is_counted and seen[test] % ONE_CASE_IN else sample).append(item)
+        is_left_out = item.get_closest_marker("rest") or (is_counted and seen[test] % ONE_CASE_IN)
+        (rest if is_left_out else sample).append(item)
         seen[test] += bool(is_counted)
     items[:], others = (sample, rest) if cases == "sample" else (rest, sample)
     config.hook.pytest_deselected(items=others)

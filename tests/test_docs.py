@@ -36,6 +36,7 @@ def outline(text):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))], ids=page_name
 )
+@pytest.mark.sampled
 def test_examples(page, tmp_path):
     examples = EXAMPLE.findall(page.read_text("utf-8"))
     if not can_run(examples[0][0]):

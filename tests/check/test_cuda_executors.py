@@ -73,6 +73,7 @@ def test_tritons_streams_give_a_cause(dtype):
         *(pytest.param(f"inductor+cuda+pin_{kind}", marks=pytest.mark.slow) for kind in ("eager", "philox")),
     ],
 )
+@pytest.mark.rest
 def test_a_transformer_with_fused_attention_gets_verdicts(executor):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, 0.25, batch_first=True)

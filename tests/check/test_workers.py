@@ -74,6 +74,7 @@ def swapped(a):
 
 @pytest.mark.needs("nvfuser")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a real GPU needs no worker")
+@pytest.mark.rest
 def test_scaled_noise_under_nvfuser_on_the_simulated_device():
     def check(fn):
         return rngparity.check(fn, X, executors=["nvfuser"], properties=["requires_grad", "segmentation"])

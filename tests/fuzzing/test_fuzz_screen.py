@@ -181,6 +181,7 @@ def test_code_that_was_not_compiled_gives_no_verdict():
     assert not examine(planted("uncompiled"), [PROGRAM, FEWER], 1, SEED).has_verdict(1)
 
 
+@pytest.mark.rest
 def test_honest_runs_of_generated_programs_raise_no_alarm():
     source = ProgramSource(mixed_sizes(), 0, steer_to_cuts=False)
     for number in range(60):

@@ -64,6 +64,7 @@ def test_trainer_with_philox_streams_resumes_with_checkpointing(tmp_path):
     assert whole["loss"] != train(gpt2(), tmp_path / "plain")["loss"]
 
 
+@pytest.mark.rest
 def test_trainer_with_mixed_precision(tmp_path):
     run = partial(train, folder=tmp_path, bf16=True)
     alike(run(pin(gpt2(), "dynamo")), run(gpt2()))

@@ -6,6 +6,8 @@ import pytest
 
 from rngparity import simulator
 
+pytestmark = pytest.mark.sampled
+
 QUICK = "native or raw or (test_nvfuser and unused)"
 
 

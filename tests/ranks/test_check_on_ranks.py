@@ -18,7 +18,7 @@ import rngparity
 from rngparity import Executor, check
 from rngparity.compat.collectives import without_other_ranks
 
-pytestmark = pytest.mark.usefixtures("four_ranks")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("four_ranks")]
 COSTLY = ["backward", "values", "ranks"]  # they ask the most of a wrapper
 
 

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import rngparity
 from rngparity import PinError, pin, pin_info
 
-pytestmark = pytest.mark.usefixtures("four_ranks")
+pytestmark = [pytest.mark.sampled, pytest.mark.usefixtures("four_ranks")]
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
 executors = pytest.mark.parametrize("executor", ["eager", "aot_eager"])
 

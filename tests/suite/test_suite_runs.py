@@ -36,6 +36,7 @@ def test_known_faults_are_expected_and_mended_by_a_pin(project):
     assert "did not show" not in run.output
 
 
+@pytest.mark.rest
 def test_strict_fails_on_a_known_fault_and_says_how_to_repeat_it(project):
     run = project.run(
         "pytest rngparity --rngparity-executors=aot_eager --rngparity-strict --rngparity-seed=7 -k last"
@@ -100,6 +101,7 @@ def test_nvfusers_segments_are_recorded_and_explicit_offsets_hold(project):
 
 
 @pytest.mark.needs("nvfuser_direct")
+@pytest.mark.rest
 def test_a_cut_that_changes_a_stream_is_found_among_many_programs_and_shrunk(tmp_path):
     result, failures = run_campaign("nvfuser_direct", 6, 0, tmp_path)  # its implicit offsets do change
     assert result.verdicts == {"segmentation": "fail"} and 0 < result.recut <= result.programs

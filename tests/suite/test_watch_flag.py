@@ -101,6 +101,7 @@ def test_findings_are_listed_and_no_outcome_changes(project):
 
 
 @pytest.mark.needs("thunder")
+@pytest.mark.rest
 def test_thunder_under_xdist_and_a_green_run_stays_green(project):
     project.write(
         "test_user.py",
