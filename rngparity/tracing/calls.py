@@ -3,7 +3,7 @@
 import random
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -107,38 +107,46 @@ def _is_bookkeeping(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith((str(__package__), simulator.__name__))
 
 
-def _program_frames() -> Iterator[FrameType]:
-    """The program's own frames and torch's, innermost first."""
-    # A frame that held itself would keep its callers' tensors until the garbage collector runs.
-    return (frame for frame in _frames(sys._getframe(2)) if not is_harness(frame.f_code.co_filename))
+def _of_program(frames: Iterable[FrameType]) -> Iterator[FrameType]:
+    """The program's own frames and torch's."""
+    return (frame for frame in frames if not is_harness(frame.f_code.co_filename))
 
 
 def _line_of(frame: FrameType) -> Line:
     return Line(frame.f_code.co_filename, frame.f_lineno)
 
 
+def _shown_line(frames: Iterable[FrameType], innermost: FrameType) -> Line:
+    """The program's first line outside torch and the standard library, or the nearest thing to one."""
+    passed = []
+    for frame in frames:
+        if is_programs_own(frame.f_code.co_filename):
+            return _line_of(frame)
+        passed.append(frame)
+    return _line_of(([f for f in passed if f.f_code.co_name == "forward"] or passed or [innermost])[0])
+
+
 def current_stack() -> Iterator[Line]:
     """The `stack` of the current place, read only as far as it is asked for."""
-    return map(_line_of, _program_frames())
+    return map(_line_of, _of_program(_frames(sys._getframe(1))))
 
 
 def current_line() -> Line:
-    """The program's innermost line outside torch and the standard library, or the nearest thing to one."""
-    for frame in _program_frames():
-        if is_programs_own(frame.f_code.co_filename):
-            return _line_of(frame)
-    frames = list(_program_frames())
-    return _line_of(([f for f in frames if f.f_code.co_name == "forward"] or frames or [sys._getframe(1)])[0])
+    """The `line` of the current place, without a walk through the frames beyond it."""
+    caller = sys._getframe(1)
+    return _shown_line(_of_program(_frames(caller)), caller)
 
 
 def current_place() -> Place:
-    frames = list(_program_frames())
+    # A frame that held itself would keep its callers' tensors until the garbage collector runs.
+    everything = list(_frames(sys._getframe(1)))
+    frames = list(_of_program(everything))
     call_impl = torch.nn.Module._call_impl.__code__
     return Place(
-        current_line(),
+        _shown_line(frames, everything[0]),
         tuple(map(_line_of, frames)),
         tuple(f.f_locals["self"] for f in frames if f.f_code is call_impl),
-        any(f.f_code is uniform_like.__code__ for f in _frames(sys._getframe(1))),
+        any(f.f_code is uniform_like.__code__ for f in everything),
     )
 
 
