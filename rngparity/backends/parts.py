@@ -18,7 +18,7 @@ from typing import Any
 from torch._dynamo import eval_frame
 
 from rngparity.backends.executor import Executor
-from rngparity.compat.dynamo import forced_eager
+from rngparity.compat.dynamo import forced_eager, is_compile_wrapper
 from rngparity.compat.patches import patched, replaced, shared
 from rngparity.core.blame import is_harness
 
@@ -78,7 +78,7 @@ def _caller() -> FrameType:
 def is_users_compile() -> bool:
     """Whether a patched function was called by the wrapper of something that the user compiled."""
     frame = _caller()
-    is_wrapper = frame.f_code.co_name == "compile_wrapper"
+    is_wrapper = is_compile_wrapper(frame.f_code)
     return is_wrapper and not str(getattr(frame.f_locals["fn"], "__module__", "")).startswith(_TORCHS_OWN)
 
 

@@ -3,12 +3,18 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
 from torch._dynamo import convert_frame, guards, utils
 
 from rngparity.compat.patches import patched, shared
+
+
+def is_compile_wrapper(code: CodeType | None) -> bool:
+    """Whether it is the code of the function that `torch.compile` puts around what it is given."""
+    return code is not None and code.co_name == "compile_wrapper"
 
 
 def around_compiles(settings: Callable[[], AbstractContextManager[Any]]) -> AbstractContextManager[None]:

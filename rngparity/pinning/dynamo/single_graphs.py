@@ -23,6 +23,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch._guards import TracingContext
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from rngparity.compat.dynamo import is_compile_wrapper
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import PinError
 from rngparity.tracing.fx_graphs import calls_foreign_code
@@ -169,4 +170,4 @@ def is_bare_compile(entry: Any, compiled: Any) -> bool:
 
 
 def _is_torchs_wrapper(function: Any) -> bool:
-    return getattr(getattr(function, "__code__", None), "co_name", None) == "compile_wrapper"
+    return is_compile_wrapper(getattr(function, "__code__", None))

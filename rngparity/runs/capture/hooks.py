@@ -19,6 +19,7 @@ from torch._dynamo import eval_frame
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from rngparity.compat.dynamo import is_compile_wrapper
 from rngparity.compat.imports import AfterImport
 from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import is_harness
@@ -134,7 +135,7 @@ class Hooks:
 
     def _meet_dynamo(self, from_stance: Callable[[Any], Any], callback: Any) -> Any:
         """Dynamo's wrapper calls this just before the compiled function, and its `cleanups` just after."""
-        if callback and (wrapper := next(_frames())).f_code.co_name == "compile_wrapper":
+        if callback and is_compile_wrapper((wrapper := next(_frames())).f_code):
             if self._is_outermost():
                 names, leaving = wrapper.f_locals, ExitStack()
                 function = names["fn"]
