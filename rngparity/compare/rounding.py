@@ -68,6 +68,13 @@ def _may_use_tf32(op: Any, operand: Tensor) -> bool:
     return "mm" in name and backends.cuda.matmul.fp32_precision == "tf32"
 
 
+@cache
+def _bias_position(op: Any) -> int | None:
+    """Among the arguments, that of what the op adds to a product or a normalized value."""
+    names = [argument.name for argument in op._schema.arguments]
+    return 0 if name_of(op).startswith(("add", "badd")) else names.index("bias") if "bias" in names else None
+
+
 def _floats(things: Sequence[Any]) -> list[Tensor]:
     """The dense float tensors among an op's arguments or results. This runs for every op, so no pytree."""
     found = []
@@ -79,6 +86,11 @@ def _floats(things: Sequence[Any]) -> list[Tensor]:
             if real.dtype in _LOW_BITS and not real.is_neg() and not real._is_zerotensor():
                 found.append(real)
     return found
+
+
+def _has_dtype(args: Sequence[Any], position: int, dtypes: Sequence[torch.dtype]) -> bool:
+    operand = args[position] if position < len(args) else None
+    return isinstance(operand, Tensor) and operand.dtype in dtypes and bool(_floats([operand]))
 
 
 def _low_bits(tensor: Tensor) -> Tensor:
@@ -130,15 +142,20 @@ class Jitter(TorchDispatchMode):
         return result
 
     def _with_terms_moved(self, op: Any, args: list[Any]) -> list[Any]:
-        """The arguments, with one factor jittered. Kernels sum 16-bit terms in float32."""
-        first = 1 if name_of(op).startswith(("add", "badd")) else 0
-        operand: Any = args[first] if len(args) > first else None
-        is_wide = isinstance(operand, Tensor) and operand.dtype in (torch.float32, torch.float64)
-        if is_wide and _floats([operand]):
-            args[first] = moved = operand.clone()
+        """The arguments, with one factor jittered, or in a 16-bit type the bias.
+
+        Kernels sum 16-bit terms in float32. But a compiler may round the sum before it adds the bias.
+        """
+        bias = _bias_position(op)
+        factor = 1 if bias == 0 else 0
+        if _has_dtype(args, factor, (torch.float32, torch.float64)):
+            args[factor] = moved = args[factor].clone()
             places = torch.arange(moved.numel(), dtype=_BITS[moved.itemsize], device=moved.device)
             is_tf32 = _may_use_tf32(op, moved)
             self._move(moved, _TF32_ULPS if is_tf32 else 1.0, not is_tf32, places.view(moved.shape))
+        elif bias is not None and _has_dtype(args, bias, (torch.bfloat16, torch.float16)):
+            args[bias] = args[bias].clone()
+            self._move(args[bias], 1.0, spare_short=False)
         return args
 
     def _move(self, tensor: Tensor, scale: float, spare_short: bool, places: Tensor | None = None) -> None:

@@ -169,6 +169,30 @@ def test_a_tie_that_flips_is_rounding(fn, other):
     assert outcome.status == "pass" and "rounding" in grades(outcome).values(), said(outcome)
 
 
+WITH_A_BIAS = {
+    "linear": F.linear,
+    "baddbmm": lambda x, w, b: x @ w if b is None else torch.baddbmm(b, x[None], w[None])[0],
+    "convolution": lambda x, w, b: F.conv1d(x[..., None], w[..., None], b)[..., 0],
+    "layer_norm": lambda x, w, b: F.layer_norm(x, (24,), w[0], b),
+}
+
+
+@pytest.mark.parametrize("op", WITH_A_BIAS.values(), ids=WITH_A_BIAS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_result_may_be_rounded_before_its_bias_cancels_it(op, dtype):
+    def fused(x, w, b):
+        return op(x, w, b).relu()
+
+    def split(x, w, b):
+        return (op(x, w, None) + b).relu()
+
+    x, w = X[:1].to(dtype), W.to(dtype)
+    args = x, w, -op(x, w, None)[0]
+    outcome = values(fused, args, running(split))
+    assert outcome.status == "pass", said(outcome)
+    assert values(fused, args, running(lambda x, w, b: split(x, w, b * 0.8))).status == "fail"
+
+
 def test_ties_do_not_hide_a_small_fault_or_raise_a_false_one():
     with rngparity.guard(0):
         layers = [(nn.Linear(96, 96), nn.LayerNorm(96), nn.ReLU(), nn.Dropout(0.1)) for _ in range(4)]
