@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import sys
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +18,7 @@ ONE_CASE_IN = 3
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--draws", type=int, default=0, help="other numbers for the tests that set no seed")
     parser.addoption(
         "--cases",
         choices=["sample", "rest", "all"],
@@ -31,6 +34,21 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "needs(*executors): skipped, with the reason, where one is unavailable"
     )
+
+
+def seed_for(node):
+    """So that a test draws the same in every run, whatever ran before it."""
+    import numpy  # these two read OMP_NUM_THREADS as they load
+    import torch
+
+    seed = zlib.crc32(node.nodeid.encode(), node.config.getoption("draws"))
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def pytest_collectstart(collector):
+    seed_for(collector)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,6 +70,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
+    seed_for(item)
     if item.get_closest_marker("slow") and not item.config.getoption("slow"):
         pytest.skip("slow: run with --slow")
     for marker in item.iter_markers("needs"):
