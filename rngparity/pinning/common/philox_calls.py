@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.eval_frame import skip_code
+from torch.autograd import Function as AutogradFunction
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
@@ -127,16 +128,17 @@ def watching_for_recomputations() -> AbstractContextManager[None]:
 
 @contextmanager
 def _patching() -> Iterator[None]:
+    hooking = Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, AutogradFunction._register_hook
     push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     with ExitStack() as stack:
-        for patch in _patches(getattr(checkpoint, _NON_REENTRANT), Tensor.register_hook, push_hooks):
+        for patch in _patches(getattr(checkpoint, _NON_REENTRANT), push_hooks, *hooking):
             stack.enter_context(replaced(*patch))
         yield
 
 
 @lru_cache(1)
 def _patches(
-    non_reentrant: Function, register_hook: Function, push_hooks: Function
+    non_reentrant: Function, push_hooks: Function, on_tensor: Function, on_leaf: Function, on_node: Function
 ) -> list[tuple[Any, str, Any]]:
     """Each as the arguments of `replaced`, given the functions that are there now."""
 
@@ -153,13 +155,16 @@ def _patches(
     def pushed(pack: Function, unpack: Function) -> None:
         push_hooks(pack, _followed(unpack))
 
-    def registered(tensor: Tensor, hook: Function) -> Any:
-        return register_hook(tensor, _followed(hook))
+    def registering(register: Function) -> Function:
+        return _uncompiled(lambda owner, /, hook: register(owner, _followed(hook)))  # type: ignore[no-any-return]
 
     return [
         (checkpoint, _NON_REENTRANT, _uncompiled(checkpointed)),
         (checkpoint.CheckpointFunction, "apply", classmethod(_uncompiled(reentrant))),
         (BackwardCFunction, "__init__", _uncompiled(made)),
         (torch._C._autograd, "_push_saved_tensors_default_hooks", _uncompiled(pushed)),
-        (Tensor, "register_hook", _uncompiled(registered)),
+        (Tensor, "register_hook", registering(on_tensor)),
+        (Tensor, "register_post_accumulate_grad_hook", registering(on_leaf)),
+        # Every node's `register_hook` and `register_prehook` call this, even those of C++.
+        (AutogradFunction, "_register_hook", staticmethod(registering(on_node))),
     ]
