@@ -1,6 +1,7 @@
 """Programs that save, restore or reseed the generator themselves."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -69,16 +70,92 @@ def test_a_seed_from_the_system_is_taken_anew_in_each_call(streams):
             torch.compile(lambda x: (torch.seed(), x + 1)[1], backend=rngparity.pin_backend("aot_eager"))(x)
 
 
-def test_a_recomputation_in_a_tensors_hook():
+def on_a_module(x, y, hook):
+    module = torch.nn.Identity()
+    module.register_full_backward_hook(hook)
+    return module(y)
+
+
+HOOKS = {
+    "tensor": lambda x, y, hook: (y.register_hook(hook), y)[1],
+    "leaf": lambda x, y, hook: (x.register_post_accumulate_grad_hook(hook), y)[1],
+    "node": lambda x, y, hook: (y.grad_fn.register_hook(hook), y)[1],
+    "before a node": lambda x, y, hook: (y.grad_fn.register_prehook(hook), y)[1],
+    "module": on_a_module,
+}
+
+
+@executors
+@pytest.mark.parametrize("hooked", HOOKS.values(), ids=HOOKS)
+def test_a_recomputation_in_a_hook(hooked, executor):
     again = []
 
     def fn(x):
-        state = torch.get_rng_state()
-        y = block(x)
-        y.register_hook(lambda _: (torch.set_rng_state(state), again.append(block(x)))[1])
-        return y
+        def recompute(*_):
+            with torch.random.fork_rng():
+                torch.set_rng_state(state)
+                again.append(block(x))
 
-    assert outcome(pin(fn, "eager", "philox"), inputs(), grad=True).outputs[0].equal(again[0])
+        state = torch.get_rng_state()
+        return torch.compiler.disable(hooked)(x, block(x), recompute)
+
+    y = pin(fn, executor, "philox")(inputs()[0].requires_grad_())
+    y.sum().backward()
+    torch.testing.assert_close(again, [y])
+
+
+@torch.compiler.disable
+def in_another_thread(fn, *args, **kwargs):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(fn, *args, **kwargs).result()
+
+
+@executors
+def test_another_threads_draws_during_a_call_never_repeat_and_move_no_pinned_one(executor):
+    def fn(x):
+        first = in_another_thread(torch.rand, 8) + 1
+        second = in_another_thread(torch.rand, 8) + 1
+        pinned = torch.rand_like(x)
+        return pinned, first, second, in_another_thread(torch.rand, 8) + 1
+
+    fast = pin(fn, executor, "philox")
+    (pinned, *others), (_, *later) = seeded(lambda x: (fast(x), fast(x)), *inputs())
+    assert pinned.equal(uniforms(0, 4, 8))
+    assert len(torch.cat(others + later).unique()) == 48
+    assert_alike(outcome(fast, inputs()), outcome(pin(fn, "eager", "philox"), inputs()))
+
+
+def test_draws_between_another_threads_pinned_calls_never_repeat():
+    inner = pin(block, "eager", "philox")
+
+    def fn(x):
+        first = torch.rand_like(x)
+        between = [in_another_thread(lambda: (inner(x), torch.rand(8))[1]) for _ in range(3)]
+        return first, torch.rand_like(x), torch.cat(between)
+
+    with rngparity.guard(3):
+        first, second, between = pin(fn, "eager", "philox")(*inputs())
+        assert torch.initial_seed() == 3
+    assert len(between.unique()) == 24
+    assert first.equal(uniforms(0, 4, 8, key=first_key(3))) and second.equal(
+        uniforms(1, 4, 8, key=first_key(3))
+    )
+
+
+@executors
+@pytest.mark.parametrize("draws_later", [False, True])
+def test_another_threads_draw_during_a_keyed_call_is_refused(draws_later, executor):
+    def fn(x, generator):
+        y = block(x)
+        in_another_thread(torch.rand, 3, generator=generator)
+        return block(y) if draws_later else y
+
+    fast = pin(fn, executor, "philox")
+    with rngparity.guard(3), rngparity.keyed(1):
+        with pytest.raises(PinError, match="such as another thread, drew from torch's CPU generator"):
+            fast(*inputs(), None)
+        assert torch.initial_seed() == 3
+        fast(*inputs(), torch.Generator())
 
 
 WAYS = {

@@ -1,7 +1,8 @@
 """Marks in torch's generators, which show a "philox" call what its program does to them.
 
 The CPU generator is given a *bookmark*: a state that spells out a key and a count. Whoever saves that state
-and restores it, in backward or in another process, has restored the count.
+and restores it, in backward or in another process, has restored the count. What draws from it unseen, such as
+another thread, gets numbers that are sound as long as no bookmark is written twice.
 """
 
 import ctypes
@@ -15,12 +16,10 @@ from rngparity.generators.cuda import default_generators, quiet_alias
 
 _HASH_BITS = 40
 _TAG = 0xB00C3A  # the top 24 bits of a bookmark's seed
+_BLANK_TAG = _TAG + 1
 _WORDS_OFFSET = 24  # in the state's bytes, where the twister's words begin; each takes 64 bits and keeps 32
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 _NUDGE = 4 * 1_000_003  # farther than real draws move an offset, so that they do not land on a mark
-
-NOWHERE = (2**64 - 1, 0)
-"""A bookmark that is no call's place."""
 
 
 def _seed_of(key: int, draw: int, writer: int) -> int:
@@ -40,14 +39,23 @@ def write(key: int, draw: int, writer: int = 0) -> int:
     return seed
 
 
+def write_blank(key: int, draw: int) -> None:
+    """Leave a bookmark that is no call's place, for a call that has ended at this one."""
+    torch.default_generator.manual_seed(_BLANK_TAG << _HASH_BITS | (key + draw + 1) % (1 << _HASH_BITS))
+
+
 def is_seeded_as_one() -> bool:
-    """Whether the CPU generator holds a bookmark, perhaps one that has been drawn from."""
-    return torch.default_generator.initial_seed() >> _HASH_BITS == _TAG
+    """Whether the CPU generator holds a bookmark, perhaps a blank one or one that has been drawn from."""
+    return torch.default_generator.initial_seed() >> _HASH_BITS in (_TAG, _BLANK_TAG)
+
+
+def is_blank() -> bool:
+    return torch.default_generator.initial_seed() >> _HASH_BITS == _BLANK_TAG
 
 
 def read() -> tuple[int, int] | None:
     """The key and count of the CPU generator's bookmark. One that has been drawn from is none."""
-    if not is_seeded_as_one():
+    if torch.default_generator.initial_seed() >> _HASH_BITS != _TAG:
         return None
     state = torch.default_generator.get_state()
     words = _first_words(state)

@@ -28,6 +28,11 @@ _CUDA_ALONE = (
     "the program sets the generator of cuda:{} by itself, as a tensor-parallel RNG tracker does, but philox "
     "streams follow the CPU's generator alone: set that one too, or pin with streams='eager'"
 )
+_DRAWN_UNSEEN = (
+    "something that the pin cannot see, such as another thread, drew from torch's CPU generator during this "
+    "keyed call, and so got numbers that depend on the key and not on its seed: give that code a "
+    "torch.Generator of its own"
+)
 
 
 class Position(NamedTuple):
@@ -76,10 +81,10 @@ def _drawn_key(**source: torch.Generator) -> int:
 def _new_key(known: Iterable[Position]) -> Position:
     """A bookmark that an earlier call left with the program goes on. Any other state gives a key."""
     saved = bookmarks.read()
-    if saved is not None and saved != bookmarks.NOWHERE and _is_alone():
+    if saved is not None and _is_alone():
         _Shared.resting = next((each.resting for each in known if each.key == saved[0]), None)
         return Position(*saved, _Shared.resting)
-    if not _is_alone() or saved == bookmarks.NOWHERE:
+    if not _is_alone() or bookmarks.is_blank():
         _rest()
     key = _drawn_key()
     _Shared.resting = torch.default_generator.get_state()
@@ -100,12 +105,19 @@ class Count:
         is_following: It is that of code in backward, which draws from the Philox stream only after it has put
             the generator where the call had it.
         part: The rows of its keyed block.
+        missed_a_draw: It is keyed, and its bookmark was drawn from. The same key would repeat that draw.
     """
 
     def __init__(
-        self, part: BatchPart | None, *, is_step: bool = False, forward: "Count | None" = None
+        self,
+        part: BatchPart | None,
+        *,
+        is_step: bool = False,
+        is_keyed: bool = False,
+        forward: "Count | None" = None,
     ) -> None:
         self.part, self.is_step, self.is_following = part, is_step, forward is not None
+        self._is_keyed, self.missed_a_draw = is_keyed, False
         self._positions: dict[int, Position] = {} if forward is None else forward._positions
         self._position: Position | None = None
         self._agreed: set[tuple[Hashable, int]] = set()
@@ -124,10 +136,9 @@ class Count:
             if self._position is None or marked.key != self._position.key:
                 _Shared.resting = marked.resting
             self._position = marked
+            self.missed_a_draw |= self._is_keyed and bookmarks.read() is None
             return marked
-        is_another_threads = (
-            bookmarks.read() == bookmarks.NOWHERE if _is_alone() else bookmarks.is_seeded_as_one()
-        )
+        is_another_threads = bookmarks.is_blank() if _is_alone() else bookmarks.is_seeded_as_one()
         return self._position if is_another_threads else None
 
     def position(self) -> Position:
@@ -159,8 +170,8 @@ class Count:
                 raise PinError(_CUDA_ALONE.format(index))
 
     def take(self, draws: int, devices: Iterable[torch.device]) -> Position:
-        if not draws and (self.is_step or self.is_following):
-            return Position(0, 0)
+        if not draws:
+            return Position(0, 0) if self.is_step or self.is_following else self.position()
         with _Shared.lock:
             position, drawn_on = self.position(), _cuda_indices(devices)
             were_set = [] if self.is_following else bookmarks.were_set(position.cuda)
@@ -194,12 +205,12 @@ class Count:
         marked = self._marked()
         _Shared.threads.remove(threading.get_ident())
         if not _Shared.threads:
-            if marked is not None or bookmarks.read() == bookmarks.NOWHERE:
+            if marked is not None or bookmarks.is_blank():
                 _rest()
             _Shared.resting = None
             CudaNudges.undo()
         elif marked is not None and not self.is_following and threading.get_ident() not in _Shared.threads:
-            bookmarks.write(*bookmarks.NOWHERE)
+            bookmarks.write_blank(marked.key, marked.draw)
 
 
 def _cuda_indices(devices: Iterable[torch.device]) -> list[int]:
@@ -302,7 +313,7 @@ def set_aside() -> Iterator[None]:
 def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
     """A new call. `owner` tells pinned functions apart, should backward recompute one of a keyed block's."""
     block = keyed_blocks.block_for(owner)
-    count = Count(None if block is None else block.part, is_step=is_step and block is None)
+    count = Count(None, is_step=is_step) if block is None else Count(block.part, is_keyed=True)
     with set_aside(), _open(count):
         if block is None:
             if not is_step:
@@ -317,6 +328,8 @@ def counting(owner: Hashable, *, is_step: bool = False) -> Iterator[Count]:
             yield count
         finally:
             block.advance(owner, *count.position()[:2])
+        if count.missed_a_draw:
+            raise PinError(_DRAWN_UNSEEN)
 
 
 @contextmanager
