@@ -59,7 +59,9 @@ def test_each_known_fault_is_reported(name, executor, properties):
 )
 def test_right_programs_raise_no_alarm(name, executor):
     report = check(name, executor)
-    assert not report.findings, report
+    # examples/upstream_faults/thunder_compile_redraws_normal.py shows this fault with plain calls.
+    is_redrawn = (name, executor) == ("ok_reparameterise", "thunder_compile")
+    assert [finding.cause for finding in report.findings] == ["redrawn"] * is_redrawn, report
     if executor in ("dynamo", "aot_eager", "inductor", "inductor_fallback"):
         assert report.ok, report
 
