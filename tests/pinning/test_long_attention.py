@@ -1,5 +1,7 @@
 """Under "philox", long attention goes block by block, with the numbers of the whole matrix of weights."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,6 +186,47 @@ def test_the_query_may_be_overwritten_before_backward(executor):
 
     pinned, x = rngparity.pin(residual, executor, "philox"), operands()[0]
     assert_alike(outcome(pinned, (x, True), grad=True), outcome(pinned, (x, False), grad=True))
+
+
+@pytest.mark.parametrize("shape", [(QUERIES, KEYS), (1, KEYS)])
+def test_a_boolean_mask_may_be_overwritten_before_backward(shape):
+    def masked(q, k, v, is_overwritten):
+        mask = (torch.arange(KEYS) % 3 > 0).expand(shape).clone()
+        result = attend(q, k, v, attn_mask=mask.expand(1, 2, QUERIES, KEYS))
+        if is_overwritten:
+            mask.fill_(True)
+        return result
+
+    pinned = rngparity.pin(masked, "eager", "philox")
+    with Largest() as largest:
+        actual = outcome(pinned, (*operands(), True), grad=True)
+    assert_alike(actual, outcome(pinned, (*operands(), False), grad=True))
+    assert largest.elements <= max(2**19, shape[0] * KEYS)
+
+
+def test_a_batch_of_gradients():
+    def batched(fn):
+        q, k, v = (each.requires_grad_() for each in operands(heads=1))
+        result = seeded(fn, q, k, v)[0]
+        return torch.autograd.grad(
+            result, (q, k, v), torch.stack([result, result.cos()]), is_grads_batched=True
+        )
+
+    torch.testing.assert_close(batched(rngparity.pin(attend, "eager", "philox")), batched(by_definition))
+
+
+def test_a_checkpoint_that_turns_grad_on_inside_a_call_without():
+    def gradient(q, k, v, run):
+        with torch.enable_grad():
+            q = q.detach().requires_grad_()
+            return torch.autograd.grad(run(q, k, v)[0].sum(), q)
+
+    pinned, checkpointed = (
+        rngparity.pin(gradient, "eager", "philox"),
+        partial(checkpoint, attend, use_reentrant=False),
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(*(seeded(pinned, *operands(), run) for run in (checkpointed, attend)))
 
 
 def test_a_mask_made_in_inference_mode_can_be_trained_with():

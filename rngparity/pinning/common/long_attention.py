@@ -79,7 +79,7 @@ def long_attention(
     working = torch.promote_types(dtype, torch.float32)  # as in torch's own math kernel
     # That kernel keeps copies of these for backward, so the program may overwrite them.
     query, key = (each.to(working, copy=True) for each in (query, key))
-    masks = [mask.clone() if mask.is_inference() else mask for mask in masks]
+    masks = [_copied(mask) if mask.is_inference() or mask.dtype == torch.bool else mask for mask in masks]
     query, key, value = (each.to(working).expand(*batch, -1, -1) for each in (query, key, value))
     p = float(dropout_p)
     source = source_of(_dropout_call(query.new_empty(()).expand(*query.shape[:-1], key.shape[-2]), p))
@@ -87,6 +87,12 @@ def long_attention(
     settings = source.draw, spans, p, bool(is_causal), None if scale is None else float(scale)
     result: Tensor = _attend(query, key, value, masks[0] if masks else None, source.state, *settings)
     return result.to(dtype)
+
+
+def _copied(mask: Tensor) -> Tensor:
+    """The copy stays expanded where the mask is, and so takes no more memory."""
+    stored = tuple(slice(1 if statically_known_true(step == 0) else None) for step in mask.stride())
+    return mask[stored].clone().expand(mask.shape)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -165,11 +171,11 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tenso
     return result
 
 
-def _zero_gradients(grad: Tensor, *operands: Any) -> list[Tensor]:
-    return [each.new_zeros(each.shape) for each in operands[:3]]
+def _zero_gradients(grad: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(each.new_zeros(each.shape) for each in operands[:3])
 
 
-def _gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> list[Tensor]:
+def _gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     to_query, to_key, to_value = gradients = _zero_gradients(grad, query, key, value)
     scale = _scale_of(query, settings[-1])
     with torch.autocast(query.device.type, enabled=False):
@@ -195,7 +201,7 @@ def _define(name: str, first: str, result: str, run: Callable[..., Any], fake: C
 
 _attend = _define("long_attention", "", "Tensor", _forward, _empty_result)
 _attend_backward = _define(
-    "long_attention_backward", "Tensor grad, ", "Tensor[]", _gradients, _zero_gradients
+    "long_attention_backward", "Tensor grad, ", "(Tensor, Tensor, Tensor)", _gradients, _zero_gradients
 )
 
 

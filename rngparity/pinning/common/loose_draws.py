@@ -154,6 +154,10 @@ def loose_draws(count: keys.Count, *, eager: bool) -> Iterator[None]:
         yield
 
 
+def sees_attention() -> bool:
+    return any(isinstance(mode, _UnfusedAttention) for mode in overrides._get_current_function_mode_stack())
+
+
 def active_count() -> keys.Count | None:
     """The count that an uncompiled draw would be taken from now."""
     return None if _local.mode is None or _local.mode.paused else _local.mode.count
@@ -168,11 +172,11 @@ def paused() -> AbstractContextManager[None]:
 @contextmanager
 def _paused(mode: _LooseDraws) -> Iterator[None]:
     is_innermost = modes._get_current_dispatch_mode() is mode
-    sees_attention = isinstance(overrides._get_current_function_mode(), _UnfusedAttention)
+    is_attention_innermost = isinstance(overrides._get_current_function_mode(), _UnfusedAttention)
     with (
         replaced(mode, "paused", True),
         modes._pop_mode_temporarily() if is_innermost else nullcontext(),
-        overrides._pop_mode_temporarily() if sees_attention else nullcontext(),
+        overrides._pop_mode_temporarily() if is_attention_innermost else nullcontext(),
     ):
         yield
 

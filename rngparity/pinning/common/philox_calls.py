@@ -21,7 +21,7 @@ from rngparity.compat.dynamo import is_forcing_eager, stance
 from rngparity.compat.patches import replaced, shared
 from rngparity.pinning.common import keyed_blocks, keys
 from rngparity.pinning.common.keyed_blocks import KeyedBlock, Recomputation
-from rngparity.pinning.common.loose_draws import active_count, loose_draws, paused
+from rngparity.pinning.common.loose_draws import active_count, loose_draws, paused, sees_attention
 from rngparity.pinning.common.rows.following import is_watching, watching
 
 _NON_REENTRANT = "_checkpoint_without_reentrant_generator_impl"
@@ -81,11 +81,15 @@ def _run_in(block: Block, function: Function, *, skips_first: bool = False) -> F
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _recomputable(function: Function, *, runs_forward: bool) -> Function:
     """The function, made to draw from the same place when backward recomputes it."""
-    count, block = active_count(), keyed_blocks.local.block
+    count, block, watches_attention = active_count(), keyed_blocks.local.block, sees_attention()
     with paused():
         if count is not None and count.applies():
             recounting = partial(keys.recounting, count.place(), count.part, is_step=count.is_step)
-            return _run_in(lambda: drawing_from(recounting(), eager=True), function, skips_first=runs_forward)
+            # A recomputation must save what forward saved, so it may not go block by block if that did not.
+            eager = runs_forward or watches_attention or not is_forcing_eager()
+            return _run_in(
+                lambda: drawing_from(recounting(), eager=eager), function, skips_first=runs_forward
+            )
     if isinstance(block, KeyedBlock) and keys.current_count() is None:
         place = block.key, block.draw, block.part
         return _run_in(lambda: inside(KeyedBlock(*place)), function, skips_first=runs_forward)
