@@ -13,10 +13,10 @@ from rngparity.backends.stream_models import TORCH_STREAMS
 from rngparity.core.blame import own_code
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Coverage
+from rngparity.core.tensor_kinds import is_dense
 from rngparity.core.trees import Path, walk
 from rngparity.core.wording import count
 from rngparity.tracing.dynamo import Observation
-from rngparity.tracing.flow import is_dense
 from rngparity.tracing.fx_graphs import is_call
 from rngparity.tracing.kernels import tensors_in
 

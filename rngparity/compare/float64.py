@@ -19,11 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.compat.patches import patched, setting, shared
-from rngparity.core.shelf import SMALL, Shelved, is_plain
+from rngparity.core.shelf import SMALL, Shelved
+from rngparity.core.tensor_kinds import is_dense, is_plain
 from rngparity.core.wording import describe
 from rngparity.tracing import fused_attention
 from rngparity.tracing.catalogue import KERNELS, canonical, name_of
-from rngparity.tracing.flow import is_dense, local_of
+from rngparity.tracing.flow import local_of
 from rngparity.tracing.kernels import KernelCall, tensors_in, wraps_local_tensors
 
 

@@ -19,6 +19,7 @@ from rngparity.compare.rounding import Jitter
 from rngparity.core.blame import Raised
 from rngparity.core.evidence import Evidence
 from rngparity.core.shelf import Shelf, Shelved
+from rngparity.core.tensor_kinds import is_dense
 from rngparity.core.trees import tensors_of
 from rngparity.running.inputs import Inputs
 from rngparity.running.reference import Context, Reference
@@ -34,7 +35,7 @@ from rngparity.running.subject import (
     shelved,
 )
 from rngparity.running.variants import Grad
-from rngparity.tracing.flow import is_dense, local_of
+from rngparity.tracing.flow import local_of
 from rngparity.tracing.kernels import KernelDraw
 from rngparity.tracing.replay import Replay, StreamSource
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from rngparity.core.heap import note_freed
 from rngparity.core.scratch import Extent, memory_at, stored
+from rngparity.core.tensor_kinds import is_plain
 
 K = TypeVar("K", bound=Hashable)
 
@@ -30,16 +31,6 @@ def unobserved() -> Iterator[None]:
     """A block that no mode sees. Keeping a tensor is no part of the program, even in the middle of it."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the bytes of a storage and a geometry say all that there is to say of its values."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-        return False
-    if tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
-        return False
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not is_wrapped and torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def _memory_of(storage: torch.UntypedStorage) -> memoryview:

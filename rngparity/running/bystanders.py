@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rngparity.core.errors import ProgramError
 from rngparity.core.shelf import Shelved
-from rngparity.tracing.flow import is_dense, memory_of
+from rngparity.core.tensor_kinds import is_dense
+from rngparity.tracing.flow import memory_of
 
 _MOST_BYTES = 2**26
 """For the copies of them all. Most of what lies within reach is data that the program never writes to."""

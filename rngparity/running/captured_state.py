@@ -17,6 +17,7 @@ from torch import Tensor
 from rngparity.compat.patches import replaced
 from rngparity.core.errors import ProgramError
 from rngparity.core.shelf import unobserved
+from rngparity.core.tensor_kinds import is_dense
 from rngparity.core.trees import tensors_of, walk
 from rngparity.core.wording import describe
 from rngparity.generators import is_generator, set_state, state_of
@@ -25,7 +26,7 @@ from rngparity.running.histories import Histories
 from rngparity.running.inputs import require_covered_device, require_found
 from rngparity.running.python_state import PythonState
 from rngparity.running.saved_memory import SavedMemory
-from rngparity.tracing.flow import is_dense, memory_of
+from rngparity.tracing.flow import memory_of
 from rngparity.tracing.kernels import same_generator, tensors_in
 from rngparity.tracing.recording import generator_name
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from rngparity.compat.collectives import is_without_other_ranks
 from rngparity.core.errors import ProgramError, UsageError
+from rngparity.core.tensor_kinds import is_dense
 from rngparity.core.trees import map_tensors, tensors_of
 from rngparity.generators import guard
-from rngparity.tracing.flow import is_dense, is_distributed, memory_of
+from rngparity.tracing.flow import is_distributed, memory_of
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -16,7 +16,8 @@ from rngparity.core.blame import under_test
 from rngparity.core.errors import UsageError
 from rngparity.core.evidence import Evidence
 from rngparity.core.heap import trim_if_due
-from rngparity.core.shelf import SMALL, Shelf, Shelved, is_plain
+from rngparity.core.shelf import SMALL, Shelf, Shelved
+from rngparity.core.tensor_kinds import is_plain
 from rngparity.core.trees import name_of_path, walk
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints, guard, set_state, state_of
 from rngparity.generators.cuda import default_generators

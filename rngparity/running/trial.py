@@ -18,7 +18,8 @@ from rngparity.core.blame import Raised, under_test
 from rngparity.core.draws import ObservedDraw, Site
 from rngparity.core.errors import HarnessError
 from rngparity.core.evidence import Cuts, Evidence
-from rngparity.core.shelf import Shelved, is_plain
+from rngparity.core.shelf import Shelved
+from rngparity.core.tensor_kinds import is_plain
 from rngparity.core.trees import output_paths, outputs_of
 from rngparity.core.wording import describe
 from rngparity.running.isolation import Isolation

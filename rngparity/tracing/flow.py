@@ -61,12 +61,6 @@ class Shard(NamedTuple):
         return cls((ranks, partial), which)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor: a storage, an offset and strides describe it."""
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return ordinary and not tensor.is_nested and not tensor.is_quantized
-
-
 def _is_sharded(tensor: Any) -> bool:
     return is_distributed(tensor) and any(each.is_shard() for each in tensor.placements)
 

@@ -12,7 +12,8 @@ import torch
 from torch.utils import checkpoint
 
 from rngparity.core.draws import UNSEEN, Draw, Line
-from rngparity.core.shelf import ShelvedArguments, is_plain, unobserved
+from rngparity.core.shelf import ShelvedArguments, unobserved
+from rngparity.core.tensor_kinds import is_plain
 from rngparity.generators import NUMPY_GLOBAL, PYTHON_GLOBAL, fingerprints
 from rngparity.tracing.calls import CallTracker, Listener, Place, TorchCall, current_place, listening
 from rngparity.tracing.catalogue import Given

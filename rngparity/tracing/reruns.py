@@ -16,9 +16,10 @@ from torch.utils import checkpoint
 from rngparity.compat.patches import setting
 from rngparity.core.draws import Line
 from rngparity.core.shelf import Shelved
+from rngparity.core.tensor_kinds import is_dense
 from rngparity.generators import state_of
 from rngparity.tracing.calls import Listener, current_place, is_programs_own, listening
-from rngparity.tracing.flow import in_backward, is_dense
+from rngparity.tracing.flow import in_backward
 from rngparity.tracing.kernels import Interceptor, KernelCall, every_op, state_bytes, state_from, tensors_in
 
 
