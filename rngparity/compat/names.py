@@ -34,6 +34,7 @@ NAMES = {
         _get_cudnn_enabled _get_mkldnn_enabled _set_cudnn_enabled _set_mkldnn_enabled
         _get_sdp_priority_order _set_sdp_priority_order _is_fwd_grad_enabled
         _autograd._top_saved_tensors_default_hooks _WeakTensorRef _functorch.get_unwrapped
+        _functorch.is_gradtrackingtensor
         DispatchKey.BackendSelect _distributed_c10d._create_work_from_future
         _distributed_c10d.Reducer._rebuild_buckets
         _autograd._push_saved_tensors_default_hooks _DisableAutocast _are_functorch_transforms_active

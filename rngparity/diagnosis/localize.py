@@ -211,6 +211,8 @@ def locate(trial: Trial, spec: CallSpec) -> list[str]:
 def _first_wrong(trial: Trial, spec: CallSpec, tapped: Tapped) -> str | None:
     if not tapped.places:
         return None
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors_in(tapped.inputs))):
+        raise RuntimeError("they cannot leave a transform of torch.func")
     device = trial.reference.subject.default_device
     with reference_for(tapped.fn, [tapped.inputs], spec.seed, default_device=device) as reference:
         first = replace(spec, call=0, variation=0)

@@ -199,6 +199,8 @@ class _Collector:
         self.numbers.append(numbers_of(call, draw, event.call, stream, honest))
         if self.hypothesis.exposed is None or event.call.kernel.family not in ("mask", "attention", "slopes"):
             return
+        if not (given.args or given.kwargs):  # nothing is read off an exposure under vmap
+            return
         if canonical(draw.op) in DECOMPOSITIONS:
             self._attentions.append((len(self.numbers) - 1, given))
         elif "dropout" in draw.op or "rrelu" in draw.op:

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rngparity.core.draws import Draw, ObservedDraw, Site
 from rngparity.tracing import fused_attention
 from rngparity.tracing.calls import CallTracker
 from rngparity.tracing.catalogue import CALLS, Given, canonical
 from rngparity.tracing.flow import in_backward
-from rngparity.tracing.kernels import Interceptor, KernelCall, KernelDraw
+from rngparity.tracing.kernels import Interceptor, KernelCall, KernelDraw, tensors_in
 from rngparity.tracing.recording import RecordedKernel, Recording
 
 StreamSource = Callable[[KernelDraw, Given], Tensor | None]
@@ -95,7 +96,7 @@ class Replay:
         if own is None:
             return
         source, call = self._sources.get(index), self._calls.current
-        given = call.given if call else Given((), {})
+        given = _as_kernels_see_them(call.given) if call else Given((), {})
         stream = source(event, given) if source else None
         self.streams[index] = (own if stream is None else stream).detach().to("cpu", copy=True)
         if self._on_stream is not None:
@@ -117,6 +118,20 @@ class Replay:
         call.overwrite(event.result, stream.to(call.device), event.operand)
         if call.kernel.family == "attention":
             self._fused_masks[fused_attention.position_of(call.op, call.arguments, event.result)] = stream
+
+
+def _as_kernels_see_them(given: Given) -> Given:
+    """Without the wrappers of `torch.func`. Under `vmap` they do not line up with the kernel's: none."""
+    functorch = torch._C._functorch
+
+    def unwrapped(tensor: Tensor) -> Tensor:
+        while functorch.is_gradtrackingtensor(tensor):
+            tensor = functorch.get_unwrapped(tensor)
+        return tensor
+
+    arguments = tree_map_only(Tensor, unwrapped, (given.args, given.kwargs))
+    is_batched = any(map(functorch.is_functorch_wrapped_tensor, tensors_in(arguments)))
+    return Given((), {}) if is_batched else Given(*arguments)
 
 
 def align(recording: Recording, observed_draws: Sequence[ObservedDraw]) -> dict[int, ObservedDraw]:
@@ -153,7 +168,7 @@ def source_from(observed_draw: ObservedDraw) -> StreamSource | None:
             given = Given((event.operand, *given.args[1:]), given.kwargs)
         operand = given(0, "input", "self")
         applied = event.call.kernel.family in ("mask", "slopes") and not site.decomposed and not site.loose
-        if applied and isinstance(operand, Tensor) and operand.shape != value.shape:
+        if applied and (operand is None or (isinstance(operand, Tensor) and operand.shape != value.shape)):
             return None
         return _fitted(reveal(value.to(event.call.device), given), event.shape)
 

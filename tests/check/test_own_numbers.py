@@ -15,6 +15,7 @@ pytestmark = pytest.mark.sampled
 aten = torch.ops.aten
 DRAWS = {aten.rand_like.default, aten.randn_like.default, aten.bernoulli_.float, aten.randperm.default}
 DRAWS |= {aten._standard_gamma.default, aten.randint.default, aten.uniform_.default, aten.multinomial.default}
+DRAWS |= {aten.bernoulli.p}  # dropout's, under torch.func
 PROPERTIES = ["fresh", "independence", "distribution"]
 
 
@@ -277,3 +278,24 @@ def test_a_slightly_wrong_rate_shows_in_the_probe_where_the_program_has_few_numb
     options = {"executors": [executor], "properties": ["distribution"], "try_mends": False}
     report = rngparity.check(lambda x: F.dropout(x, 0.005), torch.ones(2, 3), **options)
     assert [finding.cause for finding in report.findings] == ["algorithm"]
+
+
+def row_dropout(row):
+    return F.dropout(row, 0.5)
+
+
+TRANSFORMED = {
+    "vmap": torch.vmap(row_dropout, randomness="different"),
+    "grad": torch.func.grad(lambda x: (row_dropout(x) * x).sum()),
+    "per sample": torch.vmap(torch.func.grad(lambda x: (row_dropout(x) * x).sum()), randomness="different"),
+}
+
+
+@pytest.mark.parametrize("fn", TRANSFORMED.values(), ids=TRANSFORMED)
+def test_dropout_inside_a_transform_is_judged(fn):
+    assert check(fn, properties=None).ok
+    frozen = check(fn, lambda numbers, call, draw, made: made.get((0, draw), numbers) if call else numbers)
+    assert frozen.status("planted", "fresh") == "fail", frozen
+    scaled = rngparity.Executor("scaled", lambda fn: lambda x: fn(x) * 1.01)
+    report = rngparity.check(fn, torch.ones(4, 8) / 3, executors=[scaled], try_mends=False)
+    assert report.status(scaled, "values") == "fail" and "a bug in rngparity" not in str(report), report
