@@ -20,6 +20,7 @@ class Discrepancy(Enum):
     DTYPE = "a dtype is not eager's"
     SHAPE = "a shape is not eager's"
     WRITES = "the inputs are not written to as in eager"
+    OVERWRITTEN = "backward overwrites an output"
     ALIASING = "the aliasing is not eager's"
     WRONG = "the values are further from eager's than rounding explains"
     NO_GRADIENT = "a gradient is missing or zero"
@@ -48,11 +49,13 @@ class CallMetadata:
         forms: For each value, what it is: its dtype and device if it is a tensor, and its shape.
         aliases: The pairs of an output and another output, argument or parameter that share elements.
         written: The arguments, parameters and buffers whose contents changed.
+        overwritten: The outputs whose contents the backward pass changed.
     """
 
     forms: Mapping[str, tuple[str, tuple[int, ...]]]
     aliases: frozenset[tuple[str, str]]
     written: frozenset[str]
+    overwritten: frozenset[str]
 
     def mismatches(self, eager: "CallMetadata") -> Iterator[Mismatch]:
         for name in {**eager.forms, **self.forms}:
@@ -68,6 +71,8 @@ class CallMetadata:
                 yield Mismatch(Discrepancy.SHAPE, name, detail)
         for name in sorted(self.written - eager.written - eager.forms.keys()):
             yield Mismatch(Discrepancy.WRITES, name, f"{name} is written to, and in eager it is not")
+        for name in sorted(self.overwritten - eager.overwritten):
+            yield Mismatch(Discrepancy.OVERWRITTEN, name, f"{name} has other values after the backward pass")
         for first, second in sorted(self.aliases ^ eager.aliases):
             if first in self.forms and first in eager.forms:
                 where = "in eager only" if (first, second) in eager.aliases else "and in eager they do not"

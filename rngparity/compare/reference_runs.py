@@ -19,7 +19,7 @@ from rngparity.compare.rounding import Jitter
 from rngparity.core.blame import Raised
 from rngparity.core.evidence import Evidence
 from rngparity.core.shelf import Shelf, Shelved
-from rngparity.core.tensor_kinds import is_dense
+from rngparity.core.tensor_kinds import is_dense, is_plain
 from rngparity.core.trees import tensors_of
 from rngparity.running.inputs import Inputs
 from rngparity.running.reference import Context, Reference
@@ -149,6 +149,7 @@ def observe(subject: Subject, spec: CallSpec, call: Callable[[Conditions], Run])
     arguments: dict[str, Tensor] = {}
     former: dict[str, Shelved] = {}
     leaves: dict[str, Tensor] = {}
+    returned: dict[str, Any] = {}
     forms, aliases = {}, set[tuple[str, str]]()
 
     def before(inputs: Inputs, differentiable: Values) -> None:
@@ -159,20 +160,28 @@ def observe(subject: Subject, spec: CallSpec, call: Callable[[Conditions], Run])
     def after(inputs: Inputs, outputs: dict[str, Any]) -> None:
         forms.update({name: form_of(v) for name, v in (outputs | subject.side_effects(inputs)).items()})
         aliases.update(aliases_of(outputs, arguments | held))
+        returned.update(outputs if spec.backward else {})
 
     run = call(spec.conditions(subject, before, after))
     written = {name for name, now in arguments.items() if not identical(frozen(now), former[name].load())}
     if not spec.varies_parameters:
         written |= set(map(captured.name, captured.written()))
+    overwritten = [name for name, now in returned.items() if _has_changed(now, run.values, name)]
     gradients = run.gradients or Shelf.of(
         (name, frozen(torch.zeros_like(leaf))) for name, leaf in leaves.items()
     )
     return ObservedCall(
         run,
         run.values | gradients,
-        CallMetadata(forms, frozenset(aliases), frozenset(written)),
+        CallMetadata(forms, frozenset(aliases), frozenset(written), frozenset(overwritten)),
         frozenset(name for name, leaf in leaves.items() if leaf.grad is None or not run.gradients),
     )
+
+
+def _has_changed(output: Any, earlier: Values, name: str) -> bool:
+    """FSDP and offloading may have freed its memory by now."""
+    is_there = isinstance(output, Tensor) and is_plain(output) and output.untyped_storage().nbytes() > 0
+    return is_there and not identical(output.detach().cpu(), earlier[name])
 
 
 class Diverged(Exception):

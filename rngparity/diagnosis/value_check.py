@@ -247,6 +247,7 @@ def _is_certain(hypothesis: StreamHypothesis, confirmed: bool, found: ValueCheck
     is_gradient = name in comparison.observed.tensors and name not in comparison.observed.run.values
     if (
         not recording.draws
+        or mismatch.kind is Discrepancy.OVERWRITTEN
         or name not in comparison.differing
         or name in comparison.observed.without_gradient
     ):

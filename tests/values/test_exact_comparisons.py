@@ -20,6 +20,13 @@ def scribbling(x):
     return y
 
 
+def overwriting(x):
+    y = x.sin()
+    if y.requires_grad:
+        y.register_hook(lambda grad: (y.data.zero_(), grad)[1])
+    return y
+
+
 @pytest.mark.parametrize(
     ("fn", "other", "words"),
     [
@@ -31,6 +38,7 @@ def scribbling(x):
         (doubling, lambda x: x * 2 + 1, "argument 0 is not written to"),
         (doubling, lambda x: x.mul_(4) / 2 + 1, "argument 0: 24 of 24 elements differ"),
         (torch.sin, scribbling, "argument 0 is written to, and in eager it is not"),
+        (torch.sin, overwriting, "output 0 has other values after the backward pass"),
         (lambda x: x[1:], lambda x: x[1:].clone(), "output 0 and argument 0 share memory, in eager only"),
         (torch.clone, lambda x: x, "output 0 and argument 0 share memory, and in eager they do not"),
         (lambda x: (x.sin(), x.sin()), lambda x: (x.sin(),) * 2, "output 0 and output 1 share memory"),
@@ -51,13 +59,23 @@ def test_a_difference_is_named(fn, other, words):
     [
         (torch.log, lambda x: x.log2() * 0.6931471805599453),
         (doubling, lambda x: x.add_(x.clone()) + 1),
+        (overwriting, lambda x: overwriting(x * 1)),
         (lambda x: x.sin().chunk(2, 1), lambda x: [part.sin() for part in x.chunk(2, 1)]),
         (lambda x: x.sin() + x.sign(), lambda x: x.sin() + x.sign().detach()),
         (lambda x: (x.sin(), "text", 3, None), lambda x: (x.sin(), "text", 3, None)),
         (lambda x: x[:0].sin(), lambda x: x[:0].cos()),
         (lambda x: (x.half() * 6e4 * 4 / 1e4).detach(), lambda x: (x.half().float() * 24).half().detach()),
     ],
-    ids=["nan", "write", "one buffer", "no gradient", "not tensors", "empty", "overflow avoided"],
+    ids=[
+        "nan",
+        "write",
+        "write in backward",
+        "one buffer",
+        "no gradient",
+        "not tensors",
+        "empty",
+        "overflow avoided",
+    ],
 )
 def test_what_is_no_difference_passes(fn, other):
     outcome = values(fn, X, running(other))
