@@ -52,12 +52,13 @@ NAMES = {
         output_graph.OutputGraph.compile_subgraph __file__ types.ConvertFrameReturn eval_frame.OptimizedModule
         utils._get_dynamo_config_for_logging utils._scrubbed_inductor_config_for_logging""",
     "torch._functorch._aot_autograd.runtime_wrappers": "initialize_rng_states",
-    "torch._guards": "TracingContext.get active_fake_mode",
+    "torch._guards": "TracingContext.get TracingContext.try_get active_fake_mode",
     "torch._higher_order_ops": "scan.generic_scan",
     "torch._inductor": """config.compile_threads config.cpp.cxx config.cpu_backend config.fallback_random
         config.cuda_backend
         codegen.cpp.CppOverrides.inline_asm_elementwise codegen.cpp.CppVecOverrides.inline_asm_elementwise
         codegen.cpp.CppVecKernel._get_vec_type ir.FlexibleLayout.contiguous_strides ir.Pointwise.create
+        codecache.FxGraphHashDetails utils.get_donated_idxs
         list_mode_options lowering.register_lowering utils.sympy_dot virtualized.V virtualized.ops""",
     "torch._library": "custom_ops.OPDEFS",
     "torch._ops": "HigherOrderOperator OpOverload OpOverloadPacket OperatorBase",

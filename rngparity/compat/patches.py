@@ -17,6 +17,7 @@ PERMANENT = {
     "fusion_pass": "Thunder fuses when it likes, and `pin_backend` and `pin_transform` see no calls",
     "create_fd": "nvFuser builds a fusion on its first run, which for backward follows the pinned call",
     "inline_asm_elementwise": "it is the C++ of our own op, and Inductor compiles backward after the call",
+    "__init__": "that of Inductor's cache key, which for backward is made after the call",
 }
 """The patches that must stay once they are made, and why. Those of pinning leave unpinned code alone.
 

@@ -17,6 +17,7 @@ import torch
 import torch._inductor.config
 
 from rngparity.compat.dynamo import without_compile_metrics
+from rngparity.compat.inductor_cache import key_by_donations
 from rngparity.fuzzing.examining import Examination, examine
 from rngparity.fuzzing.symptoms import message_of
 from rngparity.fuzzing.targets import Target
@@ -108,3 +109,4 @@ def _configure() -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
+    key_by_donations(everywhere=True)  # or else a finding would depend on the variants before it

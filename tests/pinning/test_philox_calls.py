@@ -8,7 +8,7 @@ import torch
 import torch._dynamo.testing
 from awkward_programs import block
 from known_cases import forked_draw, grid, private_generator, seed_inside
-from pinning_tools import SEED, assert_alike, first_key, needing, outcome, seeded, uniforms
+from pinning_tools import SEED, assert_alike, first_key, needing, outcome, seeded, standard, uniforms
 from torch.utils.checkpoint import checkpoint
 
 import rngparity
@@ -46,6 +46,19 @@ def test_every_set_of_outputs_in_both_grad_modes(executor):
 
             outputs = outcome(pin(fn, executor, "philox"), (X.clone(),), grad).outputs
             torch.testing.assert_close(outputs, [expected[name] for name in names])
+
+
+@pytest.mark.needs("inductor")
+@pytest.mark.parametrize("streams", ["eager", "philox"])
+def test_an_added_output_is_not_overwritten_by_a_cached_backward(streams):
+    def program(x, returns_noise):
+        noise = torch.rand_like(x).exp()
+        return (x * noise, noise)[: 1 + returns_noise]
+
+    pinned = pin(program, "inductor", streams)
+    for returns_noise in False, True:
+        expected = outcome(standard(program, streams), (X.clone(), returns_noise), grad=True)
+        assert_alike(outcome(pinned, (X.clone(), returns_noise), grad=True), expected)
 
 
 @pytest.mark.parametrize("executor", ["eager", "aot_eager"])

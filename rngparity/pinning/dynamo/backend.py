@@ -11,6 +11,7 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
+from rngparity.compat.inductor_cache import key_by_donations
 from rngparity.compat.patches import patched
 from rngparity.core.errors import PinError, UsageError
 from rngparity.pinning.common.rows.batch_part import WHOLE
@@ -102,6 +103,7 @@ class PinningBackend:
             raise PinError("DDPOptimizer splits the graph, and each part would take a key: use rngparity.pin")
         refuse_seeding(module)
         import_module("rngparity.pinning.dynamo.inductor")
+        key_by_donations()
         # nvFuser takes the key as a number, and reading it off a GPU would wait for the GPU.
         on_host = any(type(backend).__name__ == "ThunderCompiler" for backend in wrapped_backends(self.inner))
         if on_host:
