@@ -1,5 +1,7 @@
 """Pinned programs agree with eager, or with pinned eager: outputs, gradients and generator states."""
 
+from functools import partial
+
 import known_cases
 import pytest
 import torch
@@ -7,7 +9,8 @@ import torch._functorch.config
 from awkward_programs import PROGRAMS
 from pinning_tools import assert_alike, needing, outcome, standard
 
-from rngparity import pin
+import rngparity
+from rngparity import Executor, pin
 
 pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("ignore::UserWarning")]
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
@@ -18,6 +21,7 @@ THUNDER_JIT_REFUSES = {
     *("uniform_into_strided_view", "seed_inside", "forked_draw", "private_generator"),
     *("numpy_noise", "shuffle_rows", "vmap_modes"),
 }
+CRASH_UNPINNED_TOO = {("inductor", "composites", "philox"), ("thunderfx", "rejection_samplers", "eager")}
 WRITES_ITS_INPUT = {"uniform_into_strided_view", "eval_dropout_alias"}
 
 
@@ -30,6 +34,10 @@ def test_awkward_program(executor, name, streams):
     program = PROGRAMS[name]
     if (executor in THUNDER_JIT and not program.thunder) or (streams == "philox" and not program.philox):
         pytest.skip("outside what this executor or stream takes")
+    if (executor, name, streams) in CRASH_UNPINNED_TOO and torch.__version__ < "2.11":
+        with pytest.raises((AssertionError, RuntimeError)):
+            outcome(rngparity.executor(executor).compile(program.fn), program.inputs(), grad=True)
+        pytest.skip("it crashes this executor with no pin too")
     expected = outcome(standard(program.fn, streams), program.inputs(), grad=True)
     assert_alike(outcome(pin(program.fn, executor, streams), program.inputs(), grad=True), expected)
 
@@ -42,6 +50,24 @@ def test_the_other_executors_in_both_grad_modes(executor, streams):
     for grad in False, True:
         expected = outcome(standard(program.fn, streams), program.inputs(), grad)
         assert_alike(outcome(pinned, program.inputs(), grad), expected)
+
+
+def contiguous_outputs(graph, _):
+    return lambda *args: [each.contiguous() for each in graph(*args)]
+
+
+@pytest.mark.parametrize(
+    "executor",
+    [Executor("packing", partial(torch.compile, backend=contiguous_outputs)), *needing("thunderfx")],
+)
+def test_a_draw_after_a_graph_break_gets_eagers_layout(executor):
+    def fn(x):
+        y, filled = x.t().sin(), torch.empty_like(x.t())
+        torch._dynamo.graph_break()
+        return torch.nn.functional.dropout(y, 0.5), filled.random_(2, 9)
+
+    x = torch.linspace(0.1, 1, 24).view(4, 6)
+    assert_alike(outcome(pin(fn, executor, "eager"), (x,), grad=True), outcome(fn, (x,), grad=True))
 
 
 def test_the_comparison_fails_without_pinning():

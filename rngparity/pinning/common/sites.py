@@ -148,7 +148,7 @@ def register(kind: str, thing: Any) -> str:
     return name
 
 
-def _is_plain(leaf: Any) -> bool:
+def has_layout(leaf: Any) -> bool:
     is_strided = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
     return (
         is_strided and not is_distributed(leaf) and not torch._C._functorch.is_functorch_wrapped_tensor(leaf)
@@ -156,7 +156,7 @@ def _is_plain(leaf: Any) -> bool:
 
 
 def layouts_of(args: Any, kwargs: Any) -> Layouts:
-    return [layout_of(leaf) if _is_plain(leaf) else None for leaf in tree_leaves((args, kwargs))]
+    return [layout_of(leaf) if has_layout(leaf) else None for leaf in tree_leaves((args, kwargs))]
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ class PinnedSite:
         given, structure = tree_flatten((args, kwargs))
         # Attention asks whether two arguments are one tensor, so they share their copy.
         pairs = zip(given, layouts, strict=False)
-        copies = {id(leaf): laid_out(leaf, layout) for leaf, layout in pairs if layout and _is_plain(leaf)}
+        copies = {id(leaf): laid_out(leaf, layout) for leaf, layout in pairs if layout and has_layout(leaf)}
         args, kwargs = tree_unflatten([copies.get(id(leaf), leaf) for leaf in given], structure)
         with EagerDraws(state, self.device) as mode:
             result = self.function(*args, **kwargs)

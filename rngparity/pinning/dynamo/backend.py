@@ -17,7 +17,7 @@ from rngparity.core.errors import PinError, UsageError
 from rngparity.pinning.common.rows.batch_part import WHOLE
 from rngparity.pinning.common.rows.following import is_watching
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
-from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
+from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments, output_layouts
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.pinning.dynamo.single_graphs import function_wholly_in
@@ -120,6 +120,8 @@ class PinningBackend:
                 states.append(torch.zeros(2 + spans, dtype=torch.int64, device=_CPU if on_host else device))
             return _static_fake(states[-1], examples)
 
+        whole_of = None if planner else function_wholly_in(module)
+        layouts = output_layouts(module) if self.streams == "eager" and whole_of is None else ()
         if self.streams == "eager":
             guard_alignments(module)
         pinned = PinnedGraph(module, self.streams, fake_state)
@@ -130,9 +132,8 @@ class PinningBackend:
         compiled = compile_graph(pinned.module, [*inputs, *states])
         devices = list(dict.fromkeys([_CPU, *(t.device for t in examples if t.is_cuda)]))
         state_devices = [state.device for state in states]
-        whole_of = None if planner else function_wholly_in(module)
         return CompiledGraph(
-            module, pinned, compiled, state_devices, devices, self.is_borrowed, planner, whole_of
+            module, pinned, compiled, state_devices, devices, self.is_borrowed, planner, whole_of, layouts
         )
 
 

@@ -16,6 +16,7 @@ from rngparity.compat.patches import replaced
 from rngparity.core.errors import PinError, RngParityError
 from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
+from rngparity.pinning.common.eager_stream import laid_out
 from rngparity.pinning.common.keyed_blocks import may_be_recomputed, refuse_eager_streams
 from rngparity.pinning.common.ledger import note
 from rngparity.pinning.common.loose_draws import paused
@@ -23,6 +24,7 @@ from rngparity.pinning.common.refusals import Unpinnable, refusal, refuse_under_
 from rngparity.pinning.common.rows.batch_part import NOT_FOLLOWED, WHOLE
 from rngparity.pinning.common.rows.counts import RowCount
 from rngparity.pinning.common.rows.following import current_flow, unfollowed
+from rngparity.pinning.common.sites import Layouts
 from rngparity.pinning.dynamo.graphs import PinnedGraph
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.single_graphs import note_graph
@@ -61,6 +63,7 @@ class CompiledGraph:
         is_borrowed: It is that of a part which the user has compiled, and is pinned for this call only.
         planner: It was compiled for a part of a batch.
         whole_of: The function, if any, of which it is all that runs.
+        layouts: Eager's, for the outputs that a later draw may get. Its numbers depend on them.
     """
 
     original: fx.GraphModule
@@ -71,6 +74,7 @@ class CompiledGraph:
     is_borrowed: bool
     planner: Planner | None
     whole_of: CodeType | None
+    layouts: Layouts
 
     def named_children(self) -> Any:
         return self.compiled.named_children()
@@ -97,7 +101,13 @@ class CompiledGraph:
         own = len(results) - len(generators)
         for generator, state in zip(generators, results[own:], strict=True):
             quiet_alias(generator).set_state(state)
-        return results[:own]
+        return self._as_in_eager(results[:own])
+
+    def _as_in_eager(self, outputs: Any) -> Any:
+        if not self.layouts:
+            return outputs
+        pairs = zip(outputs, self.layouts, strict=True)
+        return tuple(each if layout is None else laid_out(each, layout) for each, layout in pairs)
 
     def _run_whole(self, args: tuple[Any, ...]) -> Any:
         if current_flow() is not None:  # even with no draw, the graph would hide the rows from later ones
@@ -132,7 +142,8 @@ class CompiledGraph:
         forms = zip(self.pinned.examples.values(), self.state_devices, strict=True)
         states = [torch.empty(each.shape, dtype=each.dtype, device=device) for each, device in forms]
         results = self.compiled(*args, *states)
-        return results if self.pinned.streams == "philox" else results[: len(results) - len(states)]
+        own = len(results) - len(states)
+        return results if self.pinned.streams == "philox" else self._as_in_eager(results[:own])
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.

@@ -1,5 +1,6 @@
 """Rewriting one of Dynamo's graphs, which still holds all its draws, so that they are pinned."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.guards import install_guard
 
-from rngparity.pinning.common.eager_stream import lead_of
+from rngparity.pinning.common.eager_stream import layout_of, lead_of
 from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw
 from rngparity.pinning.common.refusals import refusal
 from rngparity.pinning.common.shards import meshes_in
-from rngparity.pinning.common.sites import PinnedSite, layouts_of, pinned_call, register
+from rngparity.pinning.common.sites import Layouts, PinnedSite, has_layout, layouts_of, pinned_call, register
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.flow import is_distributed, memory_of
 from rngparity.tracing.fx_graphs import (
@@ -143,6 +144,16 @@ class PinnedGraph:
             results: Any = body.graph.output_node().args[0]
             node.meta["example_value"] = tuple(fx.map_arg(results, example))
             states.update(zip(states, add_items(node, range(len(results))[-len(states) :]), strict=True))
+
+
+def output_layouts(module: fx.GraphModule) -> Layouts:
+    """How eager lays out each output. None for one that shares memory, which a copy would not."""
+    inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
+    outputs: Any = fx.map_arg(module.graph.output_node().args[0], example)
+    owners = Counter(map(memory_of, tensors_in((inputs, outputs))))
+    return [
+        layout_of(each) if has_layout(each) and owners[memory_of(each)] == 1 else None for each in outputs
+    ]
 
 
 def guard_alignments(module: fx.GraphModule) -> None:
