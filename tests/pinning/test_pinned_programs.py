@@ -34,8 +34,8 @@ def test_awkward_program(executor, name, streams):
     program = PROGRAMS[name]
     if (executor in THUNDER_JIT and not program.thunder) or (streams == "philox" and not program.philox):
         pytest.skip("outside what this executor or stream takes")
-    if (executor, name) == ("thunderfx", "checkpoints"):
-        pytest.skip("thunderfx does not finish tracing nested checkpoints, with no pin too")
+    if executor == "thunderfx" and name.endswith("checkpoints"):
+        pytest.skip("thunderfx stalls on these checkpoints with no pin too")
     if (executor, name, streams) in CRASH_UNPINNED_TOO and torch.__version__ < "2.11":
         with pytest.raises((AssertionError, RuntimeError)):
             outcome(rngparity.executor(executor).compile(program.fn), program.inputs(), grad=True)
