@@ -100,5 +100,8 @@ class StepCounter:
             if known.shapes == shapes and (is_stale or known.first_parameter == new.first_parameter):
                 new.last_step, self._known[number] = known.last_step, new
                 return number
+        own = set(map(id, parameters_of(optimizer)))  # one that takes over more layers begins a step too
+        taken_over = [each for each in self._known if each.first_parameter in own and each.updates > 1]
+        new.last_step = max((each.last_step for each in taken_over), default=-1)
         self._known.append(new)
         return len(self._known) - 1

@@ -17,6 +17,7 @@ class Aligned:
         steps: Each update's step, as the run that began first counts it.
         skipped: For each record, its updates before these.
         edits: Each record's `edits` in these updates.
+        frozen: The checksum of the frozen parameters with which each record began, or 0.
     """
 
     a: Rows
@@ -24,6 +25,7 @@ class Aligned:
     steps: Rows
     skipped: tuple[int, int]
     edits: tuple[Rows, Rows]
+    frozen: tuple[int, ...]
 
 
 def align(a: RankRecord, b: RankRecord) -> Aligned:
@@ -32,10 +34,26 @@ def align(a: RankRecord, b: RankRecord) -> Aligned:
     earlier, start = (b, in_b) if in_b else (a, in_a)
     steps = earlier.rows["step"][start : start + length] + earlier.first_step
     edits = a.edits[in_a : in_a + length], b.edits[in_b : in_b + length]
-    return Aligned(a.rows[in_a : in_a + length], b.rows[in_b : in_b + length], steps, (in_a, in_b), edits)
+    frozen = tuple(int(each.rows["frozen_checksum"][:1].sum()) for each in (a, b))
+    rows = a.rows[in_a : in_a + length], b.rows[in_b : in_b + length]
+    return Aligned(*rows, steps, (in_a, in_b), edits, frozen)
 
 
 def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:
+    """A resume that fails to load the weights may have the very ones that the first run began with."""
+    if any(starts := _starts_by_weights(a, b)):
+        return starts
+    in_a = _with_state_of(a.rows, b.rows)
+    return (in_a, 0) if in_a else (0, _with_state_of(b.rows, a.rows))
+
+
+def _with_state_of(rows: Rows, other: Rows) -> int:
+    """The first update whose optimizer has the state that the other's begins with, or else 0."""
+    state = other["first_moment"][:1]
+    return int((apart(rows["first_moment"], state) < FLOAT32_FLOOR * norm(state)).argmax())
+
+
+def _starts_by_weights(a: RankRecord, b: RankRecord) -> tuple[int, int]:
     """By equal weights, or else by the optimizer's count of steps, or else by the nearest weights."""
     in_a, in_b = _gaps(a.rows, b.rows), _gaps(b.rows, a.rows)
     if in_a.min() <= min(FLOAT32_FLOOR, in_b.min()):

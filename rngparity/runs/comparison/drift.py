@@ -6,6 +6,7 @@ recent distance, or over that of what it is computed from. Anything more is a ju
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -102,14 +103,20 @@ def _same_bits(a: Rows, b: Rows, *fields: str) -> Rows:
 
 
 def _unscaled_loss(a: Rows, b: Rows) -> Rows:
-    """The second run's, at the first's scale. A `GradScaler` takes its power of two out of the gradients."""
-    scale = np.exp2(np.round(np.log2(a["loss"] / b["loss"])))
+    """The second run's, at the first's scale, which the gradients show if it is not taken out of them.
+
+    A `GradScaler` takes out a power of two, and a loop that accumulates may take out its number of passes.
+    """
+    factor, passes = a["loss"] / b["loss"], np.maximum(a["backwards"], b["backwards"])
+    scales = np.stack([np.exp2(np.round(np.log2(factor))), passes, 1 / passes])
+    nearest = np.nan_to_num(np.abs(np.log(scales / factor)), nan=np.inf).argmin(axis=0)
+    scale = np.choose(nearest, scales)
     return b["loss"] * np.where(np.isfinite(scale) & (scale > 0) & a["gradients"].any(axis=1), scale, 1)  # type: ignore[no-any-return]
 
 
 class _Drifting:
-    def __init__(self, a: Rows, b: Rows, epsilon: float, has_peers: bool) -> None:
-        self.a, self.b, self.has_peers = a, b, has_peers
+    def __init__(self, a: Rows, b: Rows, epsilon: float, has_peers: bool, is_resume: bool) -> None:
+        self.a, self.b, self.has_peers, self.is_resume = a, b, has_peers, is_resume
         self.turns = [np.flatnonzero(a["optimizer"] == number) for number in np.unique(a["optimizer"])]
         computed = np.maximum.accumulate(np.maximum(np.maximum(a["epsilon"], b["epsilon"]), epsilon))
         self.epsilon = np.maximum(computed, FLOAT32_EPSILON)  # a sketch is no finer
@@ -145,6 +152,14 @@ class _Drifting:
         after_tie = np.minimum(recent(self.gradients, 2 * len(self.turns)), HONEST * self.weights)
         return np.maximum(gain * self.weights, after_tie)  # type: ignore[no-any-return]
 
+    @cached_property
+    def _unseen_outputs(self) -> Rows:
+        """How far outputs that cannot be compared may be apart, by what the weights have done to gradients.
+
+        The weights alone say too much: Adam takes those that have no effect far apart.
+        """
+        return np.minimum(HONEST * self.weights, self._through_weights(self.gradients))  # type: ignore[no-any-return]
+
     def output_series(self) -> Series:
         fed = np.minimum(self.batch, self.batch_series().allowed)
         return self._series(self.outputs, self.floor, self._through_weights(self.outputs), fed)
@@ -154,7 +169,7 @@ class _Drifting:
         per_output = np.sqrt(ROW["outputs"].shape[0] / np.maximum(self.a["output_elements"], 1))
         moved = np.where(self.has_outputs, apart(self.a["outputs"], self.b["outputs"]) * per_output, 0)
         absolute = ratio(moved, scale_of(self.a["loss"][:, None], self.b["loss"][:, None], self.turns))
-        through_weights = np.where(self.has_outputs, self.outputs, HONEST * self.weights)
+        through_weights = np.where(self.has_outputs, self.outputs, self._unseen_outputs)
         return self._series(self.loss, self.honest * self.floor, absolute, through_weights)
 
     def float64_loss_series(self) -> Series:
@@ -169,7 +184,7 @@ class _Drifting:
         If activations differ by d, about d of the N units at a kink fall the other way, and each moves the
         gradient by about 1/sqrt(N). Whatever N is, a jump of x so has a chance of at most d/x**2 a step.
         """
-        unseen = np.fmax.reduce([HONEST * self.weights, self.loss, recent(self.loss)])
+        unseen = np.fmax.reduce([self._unseen_outputs, self.loss, recent(self.loss)])
         forward = np.nan_to_num(np.where(self.has_outputs, self.outputs, unseen), posinf=0)
         is_same_forward = self.has_outputs & self.same_outputs & (self.weights == 0) & (not self.has_peers)
         # A second optimizer's update may have no pass of its own.
@@ -235,10 +250,14 @@ class _Drifting:
     def after_sameness(self, series: Series, *, is_loss: bool = False) -> Series:
         """Kernels that have been bit-equal so far do not begin to round otherwise by themselves.
 
-        This is where a term that is ramped up shows, before its growth can pass for that of rounding.
+        This is where a term that is ramped up shows, before its growth can pass for that of rounding. In
+        the first update, equal outputs stand for that history: always for the loss, and after a resume.
         """
         a, b = self.a, self.b
         is_unchanged = self._is_as_before(*_EXECUTION, "batch_elements")
+        if is_loss or self.is_resume:
+            is_alike = all(a[field][0] == b[field][0] for field in _EXECUTION)
+            is_unchanged[0] = is_alike and self.has_outputs[0] and self.same_outputs[0]
         was_exact = np.cumsum(~self.is_exact) - ~self.is_exact == 0
         is_sudden = was_exact & is_unchanged & (self.weights == 0) & (self.batch == 0)
         allowed = np.where(self.epsilon > _COARSE, self.epsilon / 2, _LAST_PLACES)
@@ -305,9 +324,11 @@ class _Drifting:
         return Series(self.batch, allowed, allowed)
 
 
-def drift_of(a: Rows, b: Rows, epsilon: float = 0.0, *, has_peers: bool = False) -> Drift:
+def drift_of(
+    a: Rows, b: Rows, epsilon: float = 0.0, *, has_peers: bool = False, is_resume: bool = False
+) -> Drift:
     """`epsilon` is the least to assume. With `has_peers`, other ranks' ties can reach these gradients."""
-    drifting = _Drifting(a, b, epsilon, has_peers)
+    drifting = _Drifting(a, b, epsilon, has_peers, is_resume)
     moments, (gradients, ties) = drifting.moment_series(), drifting.gradient_series()
     rescales = {}
     outputs, rescales["outputs"] = drifting.with_rescales(drifting.output_series(), "outputs")

@@ -163,7 +163,8 @@ def _of_values(comparison: RankComparison, at: int) -> tuple[str, str]:
     if first in comparison.drift.rescales and comparison.drift.rescales[first][at]:
         explanation += ": one run's are nearly a multiple of the other's"
     if comparison.generators.is_used[at].any():
-        explanation += "; the step draws, and reordered draws would look so too: the command below decides"
+        explanation += "; the step draws, and reordered draws would look so too"
+        explanation += ": the command below decides" * _is_compiled(comparison, at)
     return explanation, f"compare {suspect} in the two runs"
 
 
@@ -209,7 +210,15 @@ def notes(comparison: RankComparison) -> Iterator[str]:
             f"{seen} compared to float64's precision. Tensors are recorded in float32, "
             "so a difference in them can pass for rounding if it is below float32's floor."
         )
-    if (blind := steps[agreeing][drift.results["outputs"].allowed[agreeing] > _BLIND]).size:
+    if parting is not None:
+        passes = [rows["backwards"][parting.update] for rows in (comparison.aligned.a, comparison.aligned.b)]
+        if passes[0] != passes[1]:
+            yield (
+                f"The update has {count(passes[0], 'backward call')} in the first run, and {passes[1]} in "
+                "the second. A step that a GradScaler or the loop skips counts with the next."
+            )
+    is_blind = drift.results["outputs"].allowed[agreeing] > _BLIND
+    if (blind := steps[agreeing][:-1][is_blind[:-1] & is_blind[1:]]).size:  # Adam's first update is so once
         yield (
             f"By step {blind[0]} rounding has grown so far that it could hide other results. "
             "Other batches, generator states and optimizer settings would still show."

@@ -61,7 +61,7 @@ class RankComparison:
     def __init__(self, aligned: Aligned, epsilon: float, has_peers: bool) -> None:
         a, b = aligned.a, aligned.b
         self.aligned = aligned
-        self.drift: Drift = drift_of(a, b, epsilon, has_peers=has_peers)
+        self.drift: Drift = drift_of(a, b, epsilon, has_peers=has_peers, is_resume=any(aligned.skipped))
         self.weights = weight_faults(a, b, self.drift)
         self.generators: GeneratorComparison = compare_generators(a, b)
         self.batches: BatchComparison = compare_batches(a, b, self.drift)
@@ -138,9 +138,12 @@ class RankComparison:
         if not self.results_differ[update]:
             reason = next(reason for reason, holds in self._doubts.items() if holds[update])
             return Parting(update, RunCause.INCONCLUSIVE, reason)
-        if self.batches.is_split_otherwise[update]:
+        is_split = self.batches.is_split_otherwise[update]
+        if is_split and not update:
             return Parting(update, RunCause.DATA)
-        if self.batches.is_unknown[update]:
+        if is_split or self.batches.is_unknown[update]:
             reason = "the results differ by more than rounding, but the batches cannot be compared"
             return Parting(update, RunCause.INCONCLUSIVE, reason)
+        if not update and all(self.aligned.frozen) and len(set(self.aligned.frozen)) > 1:
+            return Parting(update, RunCause.WEIGHTS, "the runs began with other frozen parameters")
         return Parting(update, RunCause.VALUES)

@@ -85,7 +85,8 @@ class RunRecord:
     @property
     def missing_ranks(self) -> str | None:
         missing = self.world_size - len(self.ranks)
-        return f"{self.path} lacks {missing} of its {self.world_size} ranks" if missing else None
+        mend = "if its trainer starts the others itself, record it with `torchrun -m rngparity record`"
+        return f"{self.path} lacks {missing} of its {self.world_size} ranks; {mend}" if missing else None
 
     def notes(self) -> list[str]:
         ends = (each for each in self.ranks.values() if each.early_end)
