@@ -12,7 +12,7 @@ import numpy as np
 from rngparity.core.verdicts import Word
 from rngparity.core.wording import count
 from rngparity.runs.format.reading import Event, RankRecord, RunRecord, read_record
-from rngparity.runs.format.rows import CUDA, GENERATOR_NAMES, GENERATORS, KEY, TORCH, Rows
+from rngparity.runs.format.rows import CUDA, GENERATOR_NAMES, GENERATORS, KEY, NUMPY, PYTHON, TORCH, Rows
 
 SCHEMA_VERSION = 1
 _RESEED_MEND = "seed once before training, and put a seeded validation pass under rngparity.guard(seed)"
@@ -20,6 +20,19 @@ _SIGNS_OF_A_PASS = "calls", "backwards", "is_marked"
 _WORKER_MEND = (
     "in worker_init_fn, derive each seed from torch.initial_seed(), which differs by worker and epoch"
 )
+_OWN_GENERATOR = ", and give the choices that all ranks must share a generator of their own"
+_RANK_MENDS = {
+    **dict.fromkeys((TORCH, CUDA), "once the model is made, call torch.manual_seed(seed + rank)"),
+    PYTHON: f"call random.seed(seed + rank){_OWN_GENERATOR}",
+    NUMPY: f"call numpy.random.seed(seed + rank){_OWN_GENERATOR}",
+    KEY: "give rngparity.keyed the rank among its integers, or rows=",
+}
+_SEEDERS = {
+    **dict.fromkeys((TORCH, CUDA), ("torch", "torch.manual_seed")),
+    PYTHON: ("python", "random.seed"),
+    NUMPY: ("numpy", "numpy.random.seed"),
+}
+"""By column, the `generator` of its reseed events, and the function that they stand for."""
 
 
 class Sharing(Word):
@@ -111,8 +124,9 @@ def _of_ranks(run: RunRecord, notes: list[str]) -> Iterator[AuditFinding]:
     ranks, length = list(run.ranks), min(len(each.rows) for each in run.ranks.values())
     rows = [each.rows[:length] for each in run.ranks.values()]
     batches = np.array([each["integer_digest"] ^ each["float_digest"] for each in rows])
-    for column in TORCH, CUDA, KEY:
-        draws = [each["used_in_forward"][:, column] | _draws_its_batch(each, column) for each in rows]
+    for column, mend in _RANK_MENDS.items():
+        in_step = "used" if column in (PYTHON, NUMPY) else "used_in_forward"
+        draws = [each[in_step][:, column] | _draws_its_batch(each, column) for each in rows]
         starts = np.array([_starts(each, column) for each in rows]) * draws
         name, are_replicas = GENERATOR_NAMES[column], False
         for first, own in enumerate(rows):
@@ -126,9 +140,7 @@ def _of_ranks(run: RunRecord, notes: list[str]) -> Iterator[AuditFinding]:
                     f"data-parallel ranks {_listed(peers)} share their masks or noise: {name} has the "
                     f"same state on them in {count(len(steps), 'step')}, from step {steps[0]}"
                 )
-                mend = "once the model is made, call torch.manual_seed(seed + rank)"
-                keyed = "give rngparity.keyed the rank among its integers, or rows="
-                yield AuditFinding(Sharing.RANKS, message, keyed if column == KEY else mend)
+                yield AuditFinding(Sharing.RANKS, message, mend)
                 break
         else:
             if are_replicas:
@@ -143,7 +155,6 @@ def _listed(numbers: list[int]) -> str:
 
 def _repeated_states(rank: RankRecord) -> Iterator[AuditFinding]:
     """Within one step a state may come twice, as when two optimizers' passes are to share their masks."""
-    places = ", ".join(event["place"] for event in rank.of_kind("reseed"))
     for column, name in enumerate(GENERATOR_NAMES):
         used = np.flatnonzero(rank.rows["used"][:, column] | _draws_its_batch(rank.rows, column))
         steps = rank.rows["step"][used] + rank.first_step
@@ -156,8 +167,10 @@ def _repeated_states(rank: RankRecord) -> Iterator[AuditFinding]:
             f"step {step} repeats the random numbers of step {origin}: {name} has the same state "
             f"on entry. In all, {repeating:,} of {count(len(np.unique(steps)), 'step')} repeat another"
         )
-        if places and column in (TORCH, CUDA):
-            message += f". torch.manual_seed is called during training at {places}"
+        kind, seeder = _SEEDERS.get(column, (None, None))
+        places = [each["place"] for each in rank.of_kind("reseed") if each.get("generator", "torch") == kind]
+        if places:
+            message += f". {seeder} is called during training at {', '.join(places)}"
         mend = "give rngparity.keyed the step among its integers" if column == KEY else _RESEED_MEND
         is_next_use = np.searchsorted(steps, origin, "right") == np.searchsorted(steps, step)
         yield AuditFinding(Sharing.STEPS if is_next_use else Sharing.EPOCHS, message, mend)

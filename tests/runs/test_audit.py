@@ -1,5 +1,7 @@
 """`audit` finds shared numbers, and none in a sound run."""
 
+import pickle
+import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -164,6 +166,43 @@ def test_noise_that_is_drawn_before_the_model_is_called(tmp_path, monkeypatch):
         monkeypatch.setenv("RANK", str(rank))
         Run(rate=0).record(tmp_path / "ranks", at={0: noisy(100 * rank)})
     assert causes(tmp_path / "ranks") == ["ranks"]
+
+
+@pytest.mark.parametrize("module", [random, np.random], ids=["python", "numpy"])
+def test_noise_from_another_generator_before_the_model_is_called(tmp_path, monkeypatch, module):
+    def recorded(name, noise=lambda step: module.random(), at=None, shift=0):
+        module.seed(0)
+        noisy = setting("batch_of", lambda step: (batch_of(step + shift)[0] + noise(step), batch_of(step)[1]))
+        return Run(rate=0).record(tmp_path / name, at={0: noisy} | (at or {}))
+
+    def reseeded(step):
+        module.seed(0)
+        return module.random()
+
+    def isolated(step):
+        with rngparity.guard(None):
+            module.seed(step)
+            return module.random()
+
+    seed = module.seed
+    assert causes(recorded("sound")) == causes(recorded("isolated", isolated)) == []
+    assert causes(recorded("validated", lambda step: 0, {2: reseeded, 5: reseeded})) == []
+    assert causes(recorded("epochs", at={4: lambda _: module.seed(0)})) == ["epochs"]
+    (finding,) = rngparity.audit(recorded("steps", reseeded)).findings
+    assert finding.cause == "steps" and f"{module.__name__}.seed is called during training" in finding.message
+    assert module.seed is seed
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(2):
+        monkeypatch.setenv("RANK", str(rank))
+        recorded("ranks", shift=100 * rank)
+    assert causes(tmp_path / "ranks") == ["ranks"]
+
+
+def test_a_watched_seed_function_can_be_sent_to_a_worker(tmp_path):
+    with rngparity.record(tmp_path):
+        Run().train(1)
+        sent = pickle.dumps([random.seed, np.random.seed])
+    assert pickle.loads(sent) == [random.seed, np.random.seed]
 
 
 def test_a_reseed_in_a_loop_with_no_module(tmp_path):

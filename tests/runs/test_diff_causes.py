@@ -201,6 +201,8 @@ def resumed(path, optimizer, step, lose=None):
     run.model.load_state_dict(saved[0])
     if lose == "weights":
         run.model.first.bias.data.add_(1e-3)
+    if lose == "all weights":  # as with strict=False and the keys of a compiled model
+        run.model.load_state_dict(Run().model.state_dict())
     if lose != "optimizer":
         run.optimizer.load_state_dict(saved[1])
     if lose != "generator":
@@ -216,6 +218,7 @@ def resumed(path, optimizer, step, lose=None):
     [
         (None, ("identical", None)),
         ("weights", ("weights", 5)),
+        ("all weights", ("weights", 5)),
         ("optimizer", ("weights", 5)),
         ("generator", ("generator", 5)),
         ("data", ("data", 5)),
@@ -286,7 +289,7 @@ def test_accumulation(tmp_path):
     assert verdict(a, b) == ("data", 4)
     assert verdict(a, Run(rate=0).record(tmp_path / "c")) == ("rounding", None)
     assert verdict(a, Run(rate=0).record(tmp_path / "d", at={4: setting("batch_of", last_row_changed)})) == (
-        "data",
+        "inconclusive",
         4,
     )
 
@@ -597,3 +600,108 @@ def test_an_edit_is_seen_through_a_grad_scaler(tmp_path, monkeypatch, has_c, sca
     assert rngparity.diff(first, recorded("honest", finer)).ok
     for when in "scaled", "unscaled":
         assert verdict(first, recorded(when, finer, when)) == ("values", 5)
+
+
+class WithAnIdleBias(Run):
+    """A norm cancels the first bias, so Adam takes it far apart on the rounding errors of its gradient."""
+
+    def __init__(self, **options):
+        super().__init__(rate=0, activation=lambda x: F.batch_norm(x, None, None, training=True), **options)
+
+
+@pytest.mark.parametrize("fault", [None, "gradient", "targets"])
+def test_weights_that_have_no_effect_hide_no_fault_where_the_outputs_are_unseen(tmp_path, fault):
+    run = WithAnIdleBias()
+    run.loss = torch.compile(run.loss, backend="eager")
+    at = {1: nudge} | ({6: FAULTS[fault][1]} if fault else {})
+    difference = rngparity.diff(WithAnIdleBias().record(tmp_path / "a"), run.record(tmp_path / "b", at=at))
+    assert difference.comparison.drift.weights[5] > 1e-3
+    assert (difference.cause, difference.step) == (("values", 6) if fault else ("rounding", None))
+
+
+class WarmingUp(Run):
+    """In bfloat16, with a small term of the loss whose weight is `warmth`."""
+
+    warmth = 1
+
+    def __init__(self):
+        super().__init__(wrap=torch.autocast("cpu", torch.bfloat16))
+
+    def loss(self, x, y):
+        outputs = self.forward(x).float()
+        return F.mse_loss(outputs, y) + 0.02 * self.warmth * outputs.square().mean()
+
+
+@pytest.mark.parametrize("start", [0, 5], ids=["from the start", "from a resume"])
+def test_another_loss_in_the_first_common_step_is_not_rounding(tmp_path, start):
+    whole = WarmingUp().record(tmp_path / "a")
+    assert verdict(whole, WarmingUp().train(start).record(tmp_path / "b", start=start)) == ("identical", None)
+    cold = WarmingUp().train(start).record(tmp_path / "c", start=start, at={start: setting("warmth", 0)})
+    assert verdict(whole, cold) == ("inconclusive", start)
+
+
+def test_a_resume_with_other_frozen_weights(tmp_path):
+    def run_from(step):
+        run = Run(optimizer=lambda parameters, lr: torch.optim.AdamW(list(parameters)[2:], lr))
+        run.model.first.requires_grad_(False)
+        return run.train(step)
+
+    whole, rest = run_from(0).record(tmp_path / "a"), run_from(5)
+    rest.model.first.bias.add_(0.1)
+    difference = rngparity.diff(whole, rest.record(tmp_path / "b", start=5))
+    assert (difference.cause, difference.step) == ("weights", 5) and "other frozen" in str(difference)
+
+
+class Scaling(Run):
+    def __init__(self, fused, scale):
+        super().__init__(optimizer=partial(torch.optim.AdamW, fused=fused))
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+
+    def step(self, step):
+        self.optimizer.zero_grad()
+        self.scaler.scale(self.loss(*self.batch_of(step))).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+
+def test_a_fused_optimizer_unscales_the_gradients_itself(plain, tmp_path):
+    fused = Scaling(True, 64.0).record(tmp_path / "a")
+    assert verdict(plain, fused) == ("rounding", None)
+    assert verdict(fused, Scaling(True, 1024.0).record(tmp_path / "b")) == ("identical", None)
+    assert verdict(fused, Scaling(True, 8.0).record(tmp_path / "c", at={4: setting("gain", 1.01)})) == (
+        "values",
+        4,
+    )
+
+
+def test_a_skipped_step_is_pointed_out(tmp_path):
+    overflowing = Scaling(False, 64.0).record(
+        tmp_path / "b", at={3: setting("gain", 1e38), 4: setting("gain", 1)}
+    )
+    difference = rngparity.diff(Scaling(False, 64.0).record(tmp_path / "a"), overflowing)
+    assert difference.step == 3 and "1 backward call in the first run, and 2 in the second" in str(difference)
+
+
+@pytest.mark.parametrize(("divisor", "expected"), [(3, ("rounding", None)), (1, ("values", 0))])
+def test_an_accumulating_loop_may_divide_the_gradients_in_the_place_of_the_loss(tmp_path, divisor, expected):
+    def recorded(name, of_loss, of_gradients):
+        run = Run(optimizer=SGD)
+        with rngparity.record(tmp_path / name):
+            for step in range(4):
+                run.optimizer.zero_grad()
+                for part in range(3):
+                    (run.loss(*batch_of(3 * step + part)) / of_loss).backward()
+                torch._foreach_div_([each.grad for each in run.model.parameters()], of_gradients)
+                run.optimizer.step()
+        return tmp_path / name
+
+    assert verdict(recorded("a", 3, 1), recorded("b", 1, divisor)) == expected
+
+
+def test_an_optimizer_that_takes_over_more_layers_begins_a_step(tmp_path):
+    def recorded(name, at):
+        run = Run(optimizer=lambda parameters, lr: torch.optim.AdamW(list(parameters)[2:], lr))
+        unfreeze = {3: lambda run: setattr(run, "optimizer", torch.optim.AdamW(run.model.parameters()))}
+        return run.record(tmp_path / name, at=unfreeze | at)
+
+    assert verdict(recorded("a", {}), recorded("b", {6: setting("gain", 2)})) == ("values", 6)

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from rngparity.runs.capture.graphs import FLOAT32_EPSILON
 from rngparity.runs.capture.sketchers import Sketchers, TensorGroup, Value
-from rngparity.runs.capture.states import TorchStates, other_states
+from rngparity.runs.capture.states import Seedings, States, TorchStates, moved_since, other_states
 from rngparity.runs.capture.tensors import addresses_of, readable
-from rngparity.runs.format.rows import CUDA, LISTED_TENSORS, PRIVATE, ROW, TORCH, digest
+from rngparity.runs.format.rows import CUDA, KEY, LISTED_TENSORS, PYTHON, ROW, TORCH, digest
 
-States = tuple[TorchStates, list[int]]
 Enter = Callable[[str, bytes, Any], None]
 """Is given a field, a value for it, and a place within it."""
 
@@ -55,25 +54,32 @@ class RowDraft:
         self.samples: list[bytes] = []
         self._bytes = memoryview(self.row).cast("B")
         self._sketchers, self._private = sketchers, private
-        self._entry, self._other_entries = entry
-        self._seeded: TorchStates | None = None
+        self._entry = entry
+        self._seeded = Seedings()
+        self._seeds_in_place: dict[int, int] = {}
         self._waiting: list[tuple[str, Value, Enter, int | None]] = []
 
     def note_epsilon(self, epsilon: float) -> None:
         if epsilon > self.row.epsilon:
             self.row.epsilon = epsilon
 
-    def note_seeding(self, seeded: TorchStates) -> None:
-        self._seeded = seeded
+    def note_seedings(self, seeded: Seedings) -> None:
+        self._seeded = self._seeded.then(seeded)
 
-    def note_draws_since(self, earlier: TorchStates) -> None:
+    def note_draws_since(self, last_exit: States, seeded: Seedings) -> None:
         """Those between two updates make the batch, as a diffusion model's noise does."""
-        self.row.used_before_entry[:2] = self._entry.moved_since(earlier)
+        self.row.used_before_entry[:KEY] = moved_since(seeded.over(last_exit), self._entry)
+        # Reseeding in every step looks like putting the state back. Only the seeds tell them apart.
+        self._seeds_in_place = {
+            column: state
+            for column, state in seeded.others.items()
+            if last_exit[1][column - PYTHON] == self._entry[1][column - PYTHON]
+        }
 
     def note_forward_draws(self, now: TorchStates | None = None) -> None:
         used = self.row.used_in_forward
         if not (used[TORCH] or used[CUDA]):
-            used[:2] = (now or TorchStates.now()).moved_since(self._seeded or self._entry)
+            used[:2] = (now or TorchStates.now()).moved_since(self._seeded.torch or self._entry[0])
 
     def forget(self, *fields: str) -> None:
         self._waiting = [each for each in self._waiting if each[0] not in fields]
@@ -129,6 +135,10 @@ class RowDraft:
             if checksum is not None and bits is not None:
                 self._later(checksum, bits, self._enter_digest)
 
+    def divide(self, field: str, scale: Tensor) -> None:
+        """What the sketch holds so far."""
+        self._later(field, scale.float(), self._enter_divisor)
+
     def set_samples(self, samples: Sequence[Value]) -> None:
         """They are no part of the row, and only share its one copy from the device."""
         self.samples = [b""] * len(samples)
@@ -148,14 +158,16 @@ class RowDraft:
     def finished(self) -> bytes:
         row = self.row
         self.exit = now, others = TorchStates.now(), other_states(self._private)
-        row.entry[: PRIVATE + 1] = [*self._entry.columns(now), *self._other_entries]
-        row.exit[: PRIVATE + 1] = [*now.columns(self._entry), *others]
-        moved = [a != b for a, b in zip(others, self._other_entries, strict=True)]
-        used = [*now.moved_since(self._seeded or self._entry), *moved, False]
+        row.entry[:KEY] = [*self._entry[0].columns(now), *self._entry[1]]
+        row.exit[:KEY] = [*now.columns(self._entry[0]), *others]
+        used = [*moved_since(self._seeded.over(self._entry), self.exit), False]
         row.used[:] = [a or b for a, b in zip(used, row.used_in_forward[:], strict=True)]
         row.epsilon = row.epsilon or FLOAT32_EPSILON
-        if self._seeded is not None:
-            row.seeded[:2] = self._seeded.columns(now)
+        if self._seeded.torch is not None:
+            row.seeded[:2] = self._seeded.torch.columns(now)
+        idle = {column: state for column, state in self._seeds_in_place.items() if not used[column]}
+        for column, state in {**idle, **self._seeded.others}.items():
+            row.seeded[column] = state
         self._fetch()
         return self._bytes.tobytes()
 
@@ -170,6 +182,11 @@ class RowDraft:
                 earlier = np.frombuffer(place, np.float32)
                 sketch = (np.roll(earlier, 1) + np.frombuffer(sketch, np.float32)).tobytes()
         place[:] = sketch
+
+    def _enter_divisor(self, field: str, divisor: bytes, _: None) -> None:
+        sketch = np.frombuffer(self._bytes[_SLICES[field]], np.float32)
+        with np.errstate(all="ignore"):
+            sketch /= np.frombuffer(divisor, np.float32)
 
     def _enter_digest(self, field: str, data: bytes, position: int | None) -> None:
         number = int.from_bytes(data, "little")

@@ -1,10 +1,11 @@
 """The patches through which the recorder sees a run, made so that no compiler sees them.
 
-Model calls are seen in `nn.Module.__call__`. That patch is taken out while compiled code runs, so Dynamo
-traces and guards the very code that it would without it. The price: inside a compiled function no module can
-be seen, and the function's own arguments stand for the batch.
+Model calls are seen in `nn.Module.__call__`. That patch, like those of Python's and NumPy's `seed`, is taken
+out while compiled code runs, so Dynamo traces and guards the very code that it would without it. The price:
+inside a compiled function no module can be seen, and the function's own arguments stand for the batch.
 """
 
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from functools import lru_cache, partial, wraps
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch._dynamo import eval_frame
@@ -25,6 +27,7 @@ from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import is_harness
 from rngparity.runs.capture.module_calls import set_module_call
 from rngparity.runs.capture.recorder import ModelCall, StepRecorder
+from rngparity.runs.format.rows import NUMPY, PYTHON, TORCH
 
 OnCall = Callable[[ModelCall], None]
 
@@ -53,6 +56,10 @@ class Hooks:
         self._is_inside = self._is_in_backward = self._is_aside = self._has_compiled = False
         self._original_call: Callable[..., Any] | None = None  # while modules are patched
         self._watched_call = lru_cache(1)(self._watching_calls)
+        self._seeders: list[tuple[Any, Any, Any]] = [
+            (module, module.seed, self._watching_seeds(column, module.seed))
+            for column, module in ((PYTHON, random), (NUMPY, np.random))
+        ]
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -62,7 +69,8 @@ class Hooks:
             stack.enter_context(patched(eval_frame, "_callback_from_stance", self._meet_dynamo))
             stack.enter_context(self._watching_backward())
             stack.enter_context(self._watching_scalers())
-            stack.enter_context(self._watching_seeds())
+            manual_seed = self._watching_seeds(TORCH, torch.random._manual_seed_impl)
+            stack.enter_context(replaced(torch.random, "_manual_seed_impl", manual_seed))
             stack.enter_context(register_optimizer_step_pre_hook(_out_of_dynamos_sight(self._before_update)))
             stack.enter_context(register_optimizer_step_post_hook(_out_of_dynamos_sight(self._after_update)))
 
@@ -76,11 +84,15 @@ class Hooks:
         if self._original_call is None:
             self._original_call = nn.Module.__call__
             set_module_call(self._watched_call(self._original_call))
+            for module, original, watched in self._seeders:
+                module.seed = watched if module.seed is original else module.seed
 
     def _unpatch_modules(self) -> None:
         if self._original_call is not None:
             set_module_call(self._original_call)
             self._original_call = None
+            for module, original, watched in self._seeders:
+                module.seed = original if module.seed is watched else module.seed
 
     def _watching_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -195,17 +207,17 @@ class Hooks:
         eval_frame.skip_code(unscale.__code__)  # type: ignore[attr-defined]
         return replaced(torch.amp.GradScaler, "_unscale_grads_", unscale)
 
-    def _watching_seeds(self) -> Any:
-        original = torch.random._manual_seed_impl
-
-        def manual_seed(seed: Any) -> torch.Generator:
-            generator = original(seed)
+    def _watching_seeds(self, column: int, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def seed(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
             if threading.get_ident() == self._thread and not self._is_aside and not self._is_in_backward:
                 caller = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_TORCH))
-                self._recorder.note_seeding(f"{caller.f_code.co_filename}:{caller.f_lineno}")
-            return generator
+                self._recorder.note_seeding(column, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+            return result
 
-        return replaced(torch.random, "_manual_seed_impl", _out_of_dynamos_sight(manual_seed))
+        seed.__qualname__ = seed.__name__  # a loader may pickle it as its `worker_init_fn`
+        return _out_of_dynamos_sight(seed)
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._is_aside or self._recorder.is_marking:

@@ -13,14 +13,14 @@ from torch.optim import SGD, Optimizer
 
 from rngparity.core.trees import tensors_of
 from rngparity.runs.capture import optimizers
-from rngparity.runs.capture.draft import RowDraft, States, shapes_of
+from rngparity.runs.capture.draft import RowDraft, shapes_of
 from rngparity.runs.capture.edits import EditWatcher
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
 from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
-from rngparity.runs.capture.states import TorchStates, key_state, other_states
+from rngparity.runs.capture.states import Seedings, States, TorchStates, key_state, other_states
 from rngparity.runs.capture.tensors import all_readable, call_unobserved, readable, stored_parts
 from rngparity.runs.format.files import RecordWriter
-from rngparity.runs.format.rows import KEY, digest
+from rngparity.runs.format.rows import GENERATORS, KEY, digest
 
 P = ParamSpec("P")
 
@@ -115,10 +115,10 @@ class StepRecorder:
         self._given: list[torch.UntypedStorage] = []
         self._graph = GraphSurvey()
         self._backwards = 0
-        self._seeded_since_exit: TorchStates | None = None
+        self._seeded_since_exit = Seedings()
         self._pass: _Pass | None = None
         self._first_drawing_pass: _Pass | None = None
-        self._places: set[str] = set()
+        self._places: set[tuple[int, str]] = set()
 
     @property
     def upcoming_step(self) -> int:
@@ -190,8 +190,7 @@ class StepRecorder:
     def note_backward(self, losses: Sequence[Any]) -> None:
         if self._draft is None:  # no model was seen, so the step began at some time after the last
             self._draft = RowDraft(self._sketchers, self._private, self._last_exit or self._states())
-            if self._seeded_since_exit is not None:
-                self._draft.note_seeding(self._seeded_since_exit)
+            self._draft.note_seedings(self._seeded_since_exit)
         draft, self._is_evaluating = self._draft, False
         losses = [each for each in losses if isinstance(each, Tensor)]
         if not draft.row.backwards:
@@ -212,17 +211,20 @@ class StepRecorder:
         self._edits.note_unscaling(optimizer, factor)
 
     @_harmless
-    def note_seeding(self, place: str) -> None:
-        self._seeded_since_exit = TorchStates.now()
+    def note_seeding(self, column: int, place: str) -> None:
+        seeded = Seedings.just_made(column)
+        self._seeded_since_exit = self._seeded_since_exit.then(seeded)
         if self._draft is not None:
-            self._draft.note_seeding(self._seeded_since_exit)
+            self._draft.note_seedings(seeded)
         if (
             (self._draft or self.writer.rows)
-            and place not in self._places
+            and (column, place) not in self._places
             and len(self._places) < _MOST_PLACES
         ):
-            self._places.add(place)
-            self.writer.write_event("reseed", step=self.upcoming_step, place=place)
+            self._places.add((column, place))
+            self.writer.write_event(
+                "reseed", step=self.upcoming_step, place=place, generator=list(GENERATORS)[column]
+            )
 
     @_harmless
     def begin_update(self, optimizer: Optimizer) -> None:
@@ -286,7 +288,7 @@ class StepRecorder:
         if self._draft is None:
             self._draft = RowDraft(self._sketchers, self._private, self._states(now))
             if self._last_exit is not None:
-                self._draft.note_draws_since(self._seeded_since_exit or self._last_exit[0])
+                self._draft.note_draws_since(self._last_exit, self._seeded_since_exit)
         return self._draft
 
     def _add_batch(self, tensors: Sequence[Tensor]) -> None:
@@ -335,6 +337,10 @@ class StepRecorder:
             draft.add_sketch("last_gradients", gradients, slice(-2, None))
             draft.row.first_sees_ties = self._graph.is_behind_all_kinks(parameters[0])
             draft.row.last_see_no_tie = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
+        # A `GradScaler` leaves it to a fused optimizer to unscale them.
+        if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
+            for field in "gradients", "first_gradient", "last_gradients":
+                draft.divide(field, scale)
 
     def _write(self, step: int, weights: Sequence[Tensor]) -> None:
         draft = self._open()
@@ -347,7 +353,7 @@ class StepRecorder:
         row = draft.finished()
         self._edits.note_update(draft.samples)
         self.writer.write_row(row)
-        self._last_exit, self._seeded_since_exit, self._first_drawing_pass = draft.exit, None, None
+        self._last_exit, self._seeded_since_exit, self._first_drawing_pass = draft.exit, Seedings(), None
 
 
 def _zeros_for(parameter: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """The generators' states, and their digests in the order of a row's columns. 0 stands for an absent one."""
 
 import ctypes
+import operator
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 
 from rngparity.generators.cuda import default_generators
 from rngparity.generators.kinds import NUMPY_GLOBAL, PYTHON_GLOBAL, peek
-from rngparity.runs.format.rows import digest
+from rngparity.runs.format.rows import PYTHON, TORCH, digest
 
 _digest = lru_cache(8)(digest)  # most states are as they were when last seen
 
@@ -57,6 +58,35 @@ def other_states(private: Sequence[object]) -> list[int]:
     """Of Python's generator, NumPy's, and the private ones together."""
     own = digest(b"".join(map(peek, private))) if private else 0
     return [_python_state(), _digest(peek(NUMPY_GLOBAL)), own]
+
+
+States = tuple[TorchStates, list[int]]
+"""Torch's, and those of `other_states`."""
+
+
+def moved_since(earlier: States, now: States) -> list[bool]:
+    return [*now[0].moved_since(earlier[0]), *map(operator.ne, earlier[1], now[1])]
+
+
+class Seedings(NamedTuple):
+    """The states in which generators were left by their last seeding. `others` is by column."""
+
+    torch: TorchStates | None = None
+    others: Mapping[int, int] = {}
+
+    @classmethod
+    def just_made(cls, column: int) -> "Seedings":
+        if column == TORCH:
+            return cls(TorchStates.now())
+        return cls(None, {column: other_states(())[column - PYTHON]})
+
+    def then(self, later: "Seedings") -> "Seedings":
+        return Seedings(later.torch or self.torch, {**self.others, **later.others})
+
+    def over(self, states: States) -> States:
+        """The states, with those that were seeded since in their place."""
+        others = [self.others.get(column, state) for column, state in enumerate(states[1], PYTHON)]
+        return self.torch or states[0], others
 
 
 def key_state() -> int:
