@@ -132,8 +132,8 @@ class PhiloxDraws(DrawMode):
         if call.name == "rrelu_with_noise":
             a["noise"].copy_(stream)
             stream = a["self"] * stream
-        if "out" in a:
-            return a["out"].resize_(stream.shape).copy_(stream)
+        if (out := a.get("out")) is not None:  # `resize_` takes no dynamic sizes, even to leave them alone
+            return (out if out.shape == stream.shape else out.resize_(stream.shape)).copy_(stream)
         if in_place:
             return a["self"].copy_(stream)
         if call.name.endswith("_like"):
