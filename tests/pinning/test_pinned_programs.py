@@ -21,6 +21,7 @@ THUNDER_JIT_REFUSES = {
     *("uniform_into_strided_view", "seed_inside", "forked_draw", "private_generator"),
     *("numpy_noise", "shuffle_rows", "vmap_modes"),
 }
+THUNDERFX_CANNOT_RUN = {"checkpoints", "awkward_checkpoints", "per_sample_gradients"}
 CRASH_UNPINNED_TOO = {("inductor", "composites", "philox"), ("thunderfx", "rejection_samplers", "eager")}
 WRITES_ITS_INPUT = {"uniform_into_strided_view", "eval_dropout_alias"}
 
@@ -34,8 +35,8 @@ def test_awkward_program(executor, name, streams):
     program = PROGRAMS[name]
     if (executor in THUNDER_JIT and not program.thunder) or (streams == "philox" and not program.philox):
         pytest.skip("outside what this executor or stream takes")
-    if executor == "thunderfx" and name.endswith("checkpoints"):
-        pytest.skip("thunderfx stalls on these checkpoints with no pin too")
+    if executor == "thunderfx" and name in THUNDERFX_CANNOT_RUN:
+        pytest.skip("with no pin too, thunderfx stalls on it, or crashes and leaves torch.func active")
     if (executor, name, streams) in CRASH_UNPINNED_TOO and torch.__version__ < "2.11":
         with pytest.raises((AssertionError, RuntimeError)):
             outcome(rngparity.executor(executor).compile(program.fn), program.inputs(), grad=True)
@@ -70,6 +71,27 @@ def test_a_draw_after_a_graph_break_gets_eagers_layout(executor):
 
     x = torch.linspace(0.1, 1, 24).view(4, 6)
     assert_alike(outcome(pin(fn, executor, "eager"), (x,), grad=True), outcome(fn, (x,), grad=True))
+
+
+def test_outputs_that_share_memory_keep_doing_so_and_warn_of_another_layout():
+    def fn(x):
+        y = x.t().sin()
+        row = y[0]
+        torch._dynamo.graph_break()
+        row.zero_()
+        return y
+
+    def packed_with_its_view(graph, _):
+        def run(*args):
+            (y,) = (each.contiguous() for each in graph(*args) if each.dim() == 2)
+            return [y if each.dim() == 2 else y[0] for each in graph(*args)]
+
+        return run
+
+    x = torch.linspace(0.1, 1, 24).view(4, 6)
+    packing = Executor("packing", partial(torch.compile, backend=packed_with_its_view))
+    with pytest.warns(UserWarning, match="another layout than eager's"):
+        assert pin(fn, packing, "eager")(x).equal(fn(x))
 
 
 def test_the_comparison_fails_without_pinning():

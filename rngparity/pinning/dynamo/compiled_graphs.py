@@ -1,6 +1,7 @@
 """Calling a pinned graph once it is compiled."""
 
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from rngparity.compat.patches import replaced
 from rngparity.core.errors import PinError, RngParityError
 from rngparity.generators.cuda import quiet_alias
 from rngparity.pinning.common import keys
-from rngparity.pinning.common.eager_stream import laid_out
+from rngparity.pinning.common.eager_stream import laid_out, layout_of
 from rngparity.pinning.common.keyed_blocks import may_be_recomputed, refuse_eager_streams
 from rngparity.pinning.common.ledger import note
 from rngparity.pinning.common.loose_draws import paused
@@ -29,12 +30,18 @@ from rngparity.pinning.dynamo.graphs import PinnedGraph
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.single_graphs import note_graph
 from rngparity.tracing.catalogue import name_of
+from rngparity.tracing.flow import memory_of
 from rngparity.tracing.fx_graphs import line_of
-from rngparity.tracing.kernels import default_generator, state_bytes
+from rngparity.tracing.kernels import default_generator, state_bytes, tensors_in
 
 _COMPILED_AND_CHECKPOINTED = (
     "it lies in a part that is compiled already, which backward would recompute unpinned. "
     "Leave that part uncompiled, or pin it in the place of torch.compile"
+)
+_SHARED_IN_ANOTHER_LAYOUT = (
+    "at a graph break, the executor gave a tensor another layout than eager's, and a copy would part it from "
+    "its views. A later draw on it may not get eager's numbers: make it contiguous, or pin with "
+    "streams='philox'"
 )
 
 
@@ -101,13 +108,17 @@ class CompiledGraph:
         own = len(results) - len(generators)
         for generator, state in zip(generators, results[own:], strict=True):
             quiet_alias(generator).set_state(state)
-        return self._as_in_eager(results[:own])
+        return self._as_in_eager(results[:own], args)
 
-    def _as_in_eager(self, outputs: Any) -> Any:
-        if not self.layouts:
-            return outputs
-        pairs = zip(outputs, self.layouts, strict=True)
-        return tuple(each if layout is None else laid_out(each, layout) for each, layout in pairs)
+    def _as_in_eager(self, outputs: Any, args: tuple[Any, ...]) -> Any:
+        for position, layout in enumerate(self.layouts):
+            if layout is None or layout_of(output := outputs[position]) == layout:
+                continue
+            if list(map(memory_of, tensors_in((args, outputs)))).count(memory_of(output)) > 1:
+                warnings.warn(_SHARED_IN_ANOTHER_LAYOUT, stacklevel=1)
+            else:
+                outputs = (*outputs[:position], laid_out(output, layout), *outputs[position + 1 :])
+        return outputs
 
     def _run_whole(self, args: tuple[Any, ...]) -> Any:
         if current_flow() is not None:  # even with no draw, the graph would hide the rows from later ones
@@ -143,7 +154,7 @@ class CompiledGraph:
         states = [torch.empty(each.shape, dtype=each.dtype, device=device) for each, device in forms]
         results = self.compiled(*args, *states)
         own = len(results) - len(states)
-        return results if self.pinned.streams == "philox" else self._as_in_eager(results[:own])
+        return results if self.pinned.streams == "philox" else self._as_in_eager(results[:own], args)
 
     def _run(self, args: tuple[Any, ...], states: list[Tensor]) -> Any:
         # Pinned draws leave the generators alone. If one moves in the first run, a draw was missed.

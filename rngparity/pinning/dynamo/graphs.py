@@ -1,6 +1,5 @@
 """Rewriting one of Dynamo's graphs, which still holds all its draws, so that they are pinned."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -147,13 +146,9 @@ class PinnedGraph:
 
 
 def output_layouts(module: fx.GraphModule) -> Layouts:
-    """How eager lays out each output. None for one that shares memory, which a copy would not."""
-    inputs = [example(node) for node in module.graph.find_nodes(op="placeholder")]
+    """How eager lays out each output."""
     outputs: Any = fx.map_arg(module.graph.output_node().args[0], example)
-    owners = Counter(map(memory_of, tensors_in((inputs, outputs))))
-    return [
-        layout_of(each) if has_layout(each) and owners[memory_of(each)] == 1 else None for each in outputs
-    ]
+    return [layout_of(each) if has_layout(each) else None for each in outputs]
 
 
 def guard_alignments(module: fx.GraphModule) -> None:
