@@ -6,8 +6,10 @@ import known_cases
 import pytest
 import torch
 import torch._functorch.config
+import torch.nn.functional as F
 from awkward_programs import PROGRAMS
 from pinning_tools import assert_alike, needing, outcome, standard
+from torch.utils.checkpoint import checkpoint
 
 import rngparity
 from rngparity import Executor, pin
@@ -56,7 +58,7 @@ def test_the_other_executors_in_both_grad_modes(executor, streams):
 
 
 def contiguous_outputs(graph, _):
-    return lambda *args: [each.contiguous() for each in graph(*args)]
+    return lambda *args: list(map(torch.enable_grad()(torch.Tensor.contiguous), graph(*args)))
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,58 @@ def test_a_draw_after_a_graph_break_gets_eagers_layout(executor):
     def fn(x):
         y, filled = x.t().sin(), torch.empty_like(x.t())
         torch._dynamo.graph_break()
-        return torch.nn.functional.dropout(y, 0.5), filled.random_(2, 9)
+        return F.dropout(y, 0.5), filled.random_(2, 9)
 
     x = torch.linspace(0.1, 1, 24).view(4, 6)
     assert_alike(outcome(pin(fn, executor, "eager"), (x,), grad=True), outcome(fn, (x,), grad=True))
+
+
+def normed(x):
+    return F.batch_norm(x[0].transpose(1, 2), None, None, training=True)
+
+
+def in_channels_last(op):
+    return lambda x: op(x.contiguous(memory_format=torch.channels_last))
+
+
+FAKES_STRAY = {
+    "batch_norm": normed,
+    "then pointwise": lambda x: normed(x).relu_() * 2,
+    "checkpointed": lambda x: checkpoint(normed, x, use_reentrant=False),
+    "logsigmoid": lambda x: F.logsigmoid(x.transpose(1, 2)),
+    "roll": in_channels_last(lambda x: x.roll(1, 1)),
+    "sort": lambda x: x.transpose(1, 2).sort(1)[0],
+}
+
+
+@pytest.mark.parametrize("op", FAKES_STRAY.values(), ids=FAKES_STRAY)
+@pytest.mark.parametrize("executor", needing("aot_eager", "thunder", slow=("inductor",)))
+def test_a_draw_gets_the_layout_of_the_real_kernel_and_not_of_its_fake(executor, op):
+    def whole(x):
+        return F.dropout(op(x), 0.5)
+
+    def broken(x):
+        y = op(x)
+        torch._dynamo.graph_break()
+        return F.dropout(y, 0.5)
+
+    x = torch.linspace(0.1, 9, 240).sin().view(2, 4, 5, 6)
+    for fn in [whole] if executor == "thunder" else [whole, broken]:
+        assert_alike(outcome(pin(fn, executor, "eager"), (x,)), outcome(fn, (x,)))
+
+
+def test_an_output_that_is_laid_out_anew_keeps_its_gradient():
+    def fn(x):
+        with torch.enable_grad():
+            y = x.t().sin()
+            torch._dynamo.graph_break()
+            return y * 2
+
+    packing = Executor("packing", partial(torch.compile, backend=contiguous_outputs))
+    x = torch.zeros(4, 6, requires_grad=True)
+    with torch.no_grad():
+        result = pin(fn, packing, "eager")(x)
+    assert torch.autograd.grad(result.sum(), x)[0].eq(2).all()
 
 
 def test_outputs_that_share_memory_keep_doing_so_and_warn_of_another_layout():
@@ -154,7 +204,7 @@ def test_real_model(executor, name, streams):
 @pytest.mark.parametrize("executor", needing("aot_eager", "thunder", slow=("inductor", "thunderfx")))
 def test_new_shapes_and_layouts(executor, streams):
     def fn(x):
-        return torch.nn.functional.dropout(x * 2, 0.4) + torch.randn_like(x), torch.randint(x.shape[0], (9,))
+        return F.dropout(x * 2, 0.4) + torch.randn_like(x), torch.randint(x.shape[0], (9,))
 
     pinned = pin(fn, executor, streams)
     for rows, transposed in (5, False), (7, False), (9, False), (9, True), (6, True):
@@ -165,7 +215,7 @@ def test_new_shapes_and_layouts(executor, streams):
 @pytest.mark.parametrize("executor", needing("aot_eager", "inductor", "thunder"))
 def test_eagers_draws_are_bit_for_bit(executor):
     def fn(x):
-        return torch.randn_like(x.t()), torch.nn.functional.dropout(x, 0.1), torch.bernoulli(x / 2)
+        return torch.randn_like(x.t()), F.dropout(x, 0.1), torch.bernoulli(x / 2)
 
     actual, expected = (outcome(f, known_cases.grid()) for f in (pin(fn, executor), fn))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -38,7 +38,7 @@ class Layout(NamedTuple):
     lead: int = 0
 
 
-def _hint(size: Any) -> int:
+def hint(size: Any) -> int:
     """The present value of a symbolic size, with no guard on it. An unknown one stands for any above 1."""
     if isinstance(size, int):
         return size
@@ -56,7 +56,7 @@ def lead_of(tensor: Tensor) -> int:
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return _layout(tuple(map(_hint, tensor.shape)), tuple(map(_hint, tensor.stride())), lead_of(tensor))
+    return _layout(tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride())), lead_of(tensor))
 
 
 @lru_cache(1024)

@@ -16,8 +16,10 @@ from rngparity.compat.patches import patched
 from rngparity.core.errors import PinError, UsageError
 from rngparity.pinning.common.rows.batch_part import WHOLE
 from rngparity.pinning.common.rows.following import is_watching
+from rngparity.pinning.common.sites import Layouts
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
-from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments, output_layouts
+from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
+from rngparity.pinning.dynamo.layouts import eager_layouts, note_eager_layouts
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.pinning.dynamo.single_graphs import function_wholly_in
@@ -121,9 +123,12 @@ class PinningBackend:
             return _static_fake(states[-1], examples)
 
         whole_of = None if planner else function_wholly_in(module)
-        layouts = output_layouts(module) if self.streams == "eager" and whole_of is None else ()
+        layouts: Layouts = ()
         if self.streams == "eager":
             guard_alignments(module)
+            if whole_of is None or any(map(count_draws, module.graph.nodes)):
+                note_eager_layouts(module)
+            layouts = () if whole_of else eager_layouts(module.graph.output_node().args[0])
         pinned = PinnedGraph(module, self.streams, fake_state)
         compile_graph = self.inner
         if options:

@@ -117,7 +117,8 @@ class CompiledGraph:
             if list(map(memory_of, tensors_in((args, outputs)))).count(memory_of(output)) > 1:
                 warnings.warn(_SHARED_IN_ANOTHER_LAYOUT, stacklevel=1)
             else:
-                outputs = (*outputs[:position], laid_out(output, layout), *outputs[position + 1 :])
+                with torch.set_grad_enabled(output.requires_grad):  # the break may lie inside `enable_grad`
+                    outputs = (*outputs[:position], laid_out(output, layout), *outputs[position + 1 :])
         return outputs
 
     def _run_whole(self, args: tuple[Any, ...]) -> Any:

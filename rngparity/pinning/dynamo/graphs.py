@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.guards import install_guard
 
-from rngparity.pinning.common.eager_stream import layout_of, lead_of
+from rngparity.pinning.common.eager_stream import lead_of
 from rngparity.pinning.common.ledger import GraphSummary, PinnedDraw
 from rngparity.pinning.common.refusals import refusal
 from rngparity.pinning.common.shards import meshes_in
-from rngparity.pinning.common.sites import Layouts, PinnedSite, has_layout, layouts_of, pinned_call, register
+from rngparity.pinning.common.sites import PinnedSite, pinned_call, register
+from rngparity.pinning.dynamo.layouts import eager_layouts
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.flow import is_distributed, memory_of
 from rngparity.tracing.fx_graphs import (
@@ -119,7 +120,7 @@ class PinnedGraph:
         op, device, first = name_of(node.target), _device(node), _first_draw(node)
         returns_operand = any(t is example(node) for t in tensors_in(example_arguments(node))[:1])
         writes = returns_operand or (op.endswith("_") and not op.endswith("__"))
-        layouts = () if bodies_of(node) else layouts_of(*example_arguments(node))
+        layouts = () if bodies_of(node) else eager_layouts((node.args, node.kwargs))
         draws = range(self.draws, self.draws + count)
         site = PinnedSite(op, function_of(node), line_of(first), self.streams, device, draws, layouts, writes)
         self.draws += count
@@ -143,12 +144,6 @@ class PinnedGraph:
             results: Any = body.graph.output_node().args[0]
             node.meta["example_value"] = tuple(fx.map_arg(results, example))
             states.update(zip(states, add_items(node, range(len(results))[-len(states) :]), strict=True))
-
-
-def output_layouts(module: fx.GraphModule) -> Layouts:
-    """How eager lays out each output."""
-    outputs: Any = fx.map_arg(module.graph.output_node().args[0], example)
-    return [layout_of(each) if has_layout(each) else None for each in outputs]
 
 
 def guard_alignments(module: fx.GraphModule) -> None:

@@ -3,6 +3,8 @@
 Thunder's proxies have no strides, and eager's numbers depend on them.
 """
 
+import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,12 +16,11 @@ import torch
 from thunder.core import devices, dtypes, prims
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.core.portable import uniform_like
 from rngparity.pinning.common.eager_stream import empty_at, lead_of
+from rngparity.pinning.common.real_strides import fakes_with_real_strides
 from rngparity.pinning.common.sites import Layouts, layouts_of
 from rngparity.tracing.thunder_traces import Symbol
 
@@ -74,12 +75,20 @@ def fakes(tree: Any, known: Mapping[str, Any] | None = None) -> Any:
     return tree_map(fake, tree)
 
 
+def _spellings(symbol: Symbol, values: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Thunder passes by position what torch may take only by name, as `sort` does `stable`."""
+    args, kwargs = fakes((symbol.args, symbol.kwargs), values)
+    names = list(inspect.signature(symbol.sym.meta).parameters) if symbol.sym.meta else []
+    if len(names) < len(args):
+        return [(args, kwargs)]
+    return [(args, kwargs), (args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs)]
+
+
 def _run(symbol: Symbol, values: dict[str, Any]) -> None:
     outputs = [proxy for proxy in symbol.flat_outs if isinstance(proxy, TensorProxy)]
     if not outputs:
         return
-    args, kwargs = fakes((symbol.args, symbol.kwargs), values)
-    for function in torch_functions(symbol):
+    for function, (args, kwargs) in itertools.product(torch_functions(symbol), _spellings(symbol, values)):
         with suppress(Exception):  # a function and the method of its name may differ in their arguments
             results = [leaf for leaf in tree_leaves(function(*args, **kwargs)) if isinstance(leaf, Tensor)]
             if [tuple(result.shape) for result in results] == [fakes(tuple(p.shape)) for p in outputs]:
@@ -101,7 +110,7 @@ class LayoutTable:
         strides = tuple((tensor.stride(), lead_of(tensor)) for tensor in tensors)
         if strides not in self._choices:
             forms: Any = [(t.shape, {"dtype": t.dtype, "device": t.device}) for t in tensors]
-            with _disable_current_modes(), FakeTensorMode(), torch.no_grad():
+            with fakes_with_real_strides():
                 pairs = zip(forms, strides, strict=True)
                 inputs = [empty_at(lead, shape, steps, **kind) for (shape, kind), (steps, lead) in pairs]
                 values = dict(zip(self._inputs, inputs, strict=True))
