@@ -140,7 +140,10 @@ def _of_ranks(run: RunRecord, notes: list[str]) -> Iterator[AuditFinding]:
                     f"data-parallel ranks {_listed(peers)} share their masks or noise: {name} has the "
                     f"same state on them in {count(len(steps), 'step')}, from step {steps[0]}"
                 )
-                yield AuditFinding(Sharing.RANKS, message, mend)
+                if column == PYTHON:  # it mostly makes choices, such as an image size, that ranks must share
+                    notes.append(f"The {message}. Unless they are meant to, {mend}.")
+                else:
+                    yield AuditFinding(Sharing.RANKS, message, mend)
                 break
         else:
             if are_replicas:

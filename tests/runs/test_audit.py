@@ -4,6 +4,7 @@ import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -184,7 +185,13 @@ def test_noise_from_another_generator_before_the_model_is_called(tmp_path, monke
             module.seed(step)
             return module.random()
 
+    def validated(_):
+        with rngparity.guard(None):
+            module.seed(5)
+            return 0
+
     seed = module.seed
+    assert causes(recorded("validated in each step", validated)) == []
     assert causes(recorded("sound")) == causes(recorded("isolated", isolated)) == []
     assert causes(recorded("validated", lambda step: 0, {2: reseeded, 5: reseeded})) == []
     assert causes(recorded("epochs", at={4: lambda _: module.seed(0)})) == ["epochs"]
@@ -195,7 +202,25 @@ def test_noise_from_another_generator_before_the_model_is_called(tmp_path, monke
     for rank in range(2):
         monkeypatch.setenv("RANK", str(rank))
         recorded("ranks", shift=100 * rank)
-    assert causes(tmp_path / "ranks") == ["ranks"]
+    assert causes(tmp_path / "ranks") == ["ranks"] * (module is np.random)
+    assert "ranks 0 and 1 share" in str(rngparity.audit(tmp_path / "ranks"))
+
+
+def test_a_seed_function_that_was_imported_while_recording_compiles_as_ever(tmp_path):
+    def trained():
+        from numpy.random import seed
+
+        def activation(x):
+            seed(3)
+            return x * torch.from_numpy(np.random.rand(16)).float()
+
+        torch.compiler.reset()
+        compiled = partial(torch.compile, backend="eager", fullgraph=True)
+        return Run(wrap=compiled, activation=activation).train(2).losses
+
+    expected = trained()
+    with rngparity.record(tmp_path):
+        assert trained() == expected
 
 
 def test_a_watched_seed_function_can_be_sent_to_a_worker(tmp_path):

@@ -632,12 +632,20 @@ class WarmingUp(Run):
         return F.mse_loss(outputs, y) + 0.02 * self.warmth * outputs.square().mean()
 
 
-@pytest.mark.parametrize("start", [0, 5], ids=["from the start", "from a resume"])
-def test_another_loss_in_the_first_common_step_is_not_rounding(tmp_path, start):
+def test_another_loss_after_a_resume_is_not_rounding(tmp_path):
+    start = 5
     whole = WarmingUp().record(tmp_path / "a")
     assert verdict(whole, WarmingUp().train(start).record(tmp_path / "b", start=start)) == ("identical", None)
     cold = WarmingUp().train(start).record(tmp_path / "c", start=start, at={start: setting("warmth", 0)})
     assert verdict(whole, cold) == ("inconclusive", start)
+
+
+def test_a_16_bit_loss_may_round_otherwise_from_the_start(tmp_path):
+    narrow = Run(wrap=torch.autocast("cpu", torch.bfloat16))
+    narrow.loss = lambda x, y: F.mse_loss(narrow.forward(x), y.bfloat16())
+    narrow.record(tmp_path / "a")
+    wide = Run(wrap=torch.autocast("cpu", torch.bfloat16)).record(tmp_path / "b")
+    assert verdict(tmp_path / "a", wide) == ("rounding", None)
 
 
 def test_a_resume_with_other_frozen_weights(tmp_path):

@@ -14,7 +14,7 @@ from rngparity.runs.capture.graphs import FLOAT32_EPSILON
 from rngparity.runs.capture.sketchers import Sketchers, TensorGroup, Value
 from rngparity.runs.capture.states import Seedings, States, TorchStates, moved_since, other_states
 from rngparity.runs.capture.tensors import addresses_of, readable
-from rngparity.runs.format.rows import CUDA, KEY, LISTED_TENSORS, PYTHON, ROW, TORCH, digest
+from rngparity.runs.format.rows import CUDA, KEY, LISTED_TENSORS, ROW, TORCH, digest
 
 Enter = Callable[[str, bytes, Any], None]
 """Is given a field, a value for it, and a place within it."""
@@ -56,7 +56,6 @@ class RowDraft:
         self._sketchers, self._private = sketchers, private
         self._entry = entry
         self._seeded = Seedings()
-        self._seeds_in_place: dict[int, int] = {}
         self._waiting: list[tuple[str, Value, Enter, int | None]] = []
 
     def note_epsilon(self, epsilon: float) -> None:
@@ -66,15 +65,9 @@ class RowDraft:
     def note_seedings(self, seeded: Seedings) -> None:
         self._seeded = self._seeded.then(seeded)
 
-    def note_draws_since(self, last_exit: States, seeded: Seedings) -> None:
+    def note_draws_since(self, earlier: States) -> None:
         """Those between two updates make the batch, as a diffusion model's noise does."""
-        self.row.used_before_entry[:KEY] = moved_since(seeded.over(last_exit), self._entry)
-        # Reseeding in every step looks like putting the state back. Only the seeds tell them apart.
-        self._seeds_in_place = {
-            column: state
-            for column, state in seeded.others.items()
-            if last_exit[1][column - PYTHON] == self._entry[1][column - PYTHON]
-        }
+        self.row.used_before_entry[:KEY] = moved_since(earlier, self._entry)
 
     def note_forward_draws(self, now: TorchStates | None = None) -> None:
         used = self.row.used_in_forward
@@ -158,15 +151,14 @@ class RowDraft:
     def finished(self) -> bytes:
         row = self.row
         self.exit = now, others = TorchStates.now(), other_states(self._private)
-        row.entry[:KEY] = [*self._entry[0].columns(now), *self._entry[1]]
-        row.exit[:KEY] = [*now.columns(self._entry[0]), *others]
+        row.entry[:KEY] = [*self._entry[0].columns(now), *self._entry[1].values()]
+        row.exit[:KEY] = [*now.columns(self._entry[0]), *others.values()]
         used = [*moved_since(self._seeded.over(self._entry), self.exit), False]
         row.used[:] = [a or b for a, b in zip(used, row.used_in_forward[:], strict=True)]
         row.epsilon = row.epsilon or FLOAT32_EPSILON
         if self._seeded.torch is not None:
             row.seeded[:2] = self._seeded.torch.columns(now)
-        idle = {column: state for column, state in self._seeds_in_place.items() if not used[column]}
-        for column, state in {**idle, **self._seeded.others}.items():
+        for column, state in self._seeded.others.items():
             row.seeded[column] = state
         self._fetch()
         return self._bytes.tobytes()

@@ -54,7 +54,7 @@ class Hooks:
         self._recorder, self._on_call = recorder, on_call
         self._thread = threading.get_ident()
         self._is_inside = self._is_in_backward = self._is_aside = self._has_compiled = False
-        self._original_call: Callable[..., Any] | None = None  # while modules are patched
+        self._original_call: Callable[..., Any] | None = None  # while calls are patched
         self._watched_call = lru_cache(1)(self._watching_calls)
         self._seeders: list[tuple[Any, Any, Any]] = [
             (module, module.seed, self._watching_seeds(column, module.seed))
@@ -64,8 +64,8 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            self._patch_modules()
-            stack.callback(self._unpatch_modules)
+            self._patch_calls()
+            stack.callback(self._hide_from_dynamo)
             stack.enter_context(patched(eval_frame, "_callback_from_stance", self._meet_dynamo))
             stack.enter_context(self._watching_backward())
             stack.enter_context(self._watching_scalers())
@@ -80,14 +80,14 @@ class Hooks:
             stack.callback(AfterImport("rngparity.pinning.dispatch", watch_pins).cancel)
             yield
 
-    def _patch_modules(self) -> None:
+    def _patch_calls(self) -> None:
         if self._original_call is None:
             self._original_call = nn.Module.__call__
             set_module_call(self._watched_call(self._original_call))
             for module, original, watched in self._seeders:
                 module.seed = watched if module.seed is original else module.seed
 
-    def _unpatch_modules(self) -> None:
+    def _hide_from_dynamo(self) -> None:
         if self._original_call is not None:
             set_module_call(self._original_call)
             self._original_call = None
@@ -116,7 +116,7 @@ class Hooks:
             yield
         finally:
             self._is_inside = False
-            self._patch_modules()
+            self._patch_calls()
 
     @contextmanager
     def _calling(self, call: ModelCall) -> Iterator[list[Any]]:
@@ -162,7 +162,7 @@ class Hooks:
 
     def _meet_compiled(self) -> None:
         self._has_compiled = True
-        self._unpatch_modules()
+        self._hide_from_dynamo()
         self._recorder.note_compiled()
 
     def _watching_backward(self) -> Any:
@@ -181,7 +181,7 @@ class Hooks:
             was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
             try:
                 if self._has_compiled and not was_inside and torch.cuda.is_initialized():
-                    self._unpatch_modules()  # a GPU's own thread may recompute a compiled block
+                    self._hide_from_dynamo()  # a GPU's own thread may recompute a compiled block
                 result = original(losses, *args, **kwargs)
                 if kwargs.get("accumulate_grad"):
                     end()
@@ -189,7 +189,7 @@ class Hooks:
             finally:
                 self._is_inside, self._is_in_backward = was_inside, False
                 if not was_inside:
-                    self._patch_modules()
+                    self._patch_calls()
 
         eval_frame.skip_code(run_backward.__code__)  # type: ignore[attr-defined]
         return replaced(torch.autograd, "_engine_run_backward", run_backward)
@@ -208,16 +208,22 @@ class Hooks:
         return replaced(torch.amp.GradScaler, "_unscale_grads_", unscale)
 
     def _watching_seeds(self, column: int, original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def seed(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
+        @_out_of_dynamos_sight
+        def note() -> None:
             if threading.get_ident() == self._thread and not self._is_aside and not self._is_in_backward:
                 caller = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_TORCH))
                 self._recorder.note_seeding(column, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+
+        @wraps(original)
+        def seed(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if not torch.compiler.is_compiling():  # Dynamo meets this if the script has imported it by name
+                note()
             return result
 
         seed.__qualname__ = seed.__name__  # a loader may pickle it as its `worker_init_fn`
-        return _out_of_dynamos_sight(seed)
+        eval_frame.skip_code(seed.__code__)  # type: ignore[attr-defined]
+        return seed
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._is_aside or self._recorder.is_marking:

@@ -116,6 +116,8 @@ class StepRecorder:
         self._graph = GraphSurvey()
         self._backwards = 0
         self._seeded_since_exit = Seedings()
+        self._first_states = other_states(())
+        self._last_moves: dict[int, tuple[int, int]] = {}  # by column, from a seeding to the next entry
         self._pass: _Pass | None = None
         self._first_drawing_pass: _Pass | None = None
         self._places: set[tuple[int, str]] = set()
@@ -286,10 +288,25 @@ class StepRecorder:
 
     def _open(self, now: TorchStates | None = None) -> RowDraft:
         if self._draft is None:
-            self._draft = RowDraft(self._sketchers, self._private, self._states(now))
+            self._draft = RowDraft(self._sketchers, self._private, entry := self._states(now))
+            seeded = self._seedings_that_lasted(entry)
             if self._last_exit is not None:
-                self._draft.note_draws_since(self._last_exit, self._seeded_since_exit)
+                self._draft.note_draws_since(seeded.over(self._last_exit))
         return self._draft
+
+    def _seedings_that_lasted(self, entry: States) -> Seedings:
+        """Those since the last update, less any after which Python's or NumPy's state was put back.
+
+        Seeding and drawing in every step also leaves the state as it was, but once it has moved it there.
+        """
+        seeded, lasted = self._seeded_since_exit, {}
+        former = self._last_exit[1] if self._last_exit else self._first_states
+        for column, state in seeded.others.items():
+            if former[column] != entry[1][column]:
+                self._last_moves[column] = state, entry[1][column]
+            if self._last_moves.get(column) == (state, entry[1][column]):
+                lasted[column] = state
+        return Seedings(seeded.torch, lasted)
 
     def _add_batch(self, tensors: Sequence[Tensor]) -> None:
         """What a model has made, such as a GAN's fakes or a hidden state, is a result and no batch."""

@@ -1,7 +1,6 @@
 """The generators' states, and their digests in the order of a row's columns. 0 stands for an absent one."""
 
 import ctypes
-import operator
 import random
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import torch
 
 from rngparity.generators.cuda import default_generators
 from rngparity.generators.kinds import NUMPY_GLOBAL, PYTHON_GLOBAL, peek
-from rngparity.runs.format.rows import PYTHON, TORCH, digest
+from rngparity.runs.format.rows import NUMPY, PRIVATE, PYTHON, TORCH, digest
 
 _digest = lru_cache(8)(digest)  # most states are as they were when last seen
 
@@ -54,18 +53,21 @@ def _python_state_with(memory: bytes, cached_gaussian: float | None) -> int:
     return digest(peek(PYTHON_GLOBAL))
 
 
-def other_states(private: Sequence[object]) -> list[int]:
-    """Of Python's generator, NumPy's, and the private ones together."""
+def other_states(private: Sequence[object]) -> dict[int, int]:
+    """Of Python's generator, NumPy's, and the private ones together, by column."""
     own = digest(b"".join(map(peek, private))) if private else 0
-    return [_python_state(), _digest(peek(NUMPY_GLOBAL)), own]
+    return {PYTHON: _python_state(), NUMPY: _digest(peek(NUMPY_GLOBAL)), PRIVATE: own}
 
 
-States = tuple[TorchStates, list[int]]
+States = tuple[TorchStates, dict[int, int]]
 """Torch's, and those of `other_states`."""
 
 
 def moved_since(earlier: States, now: States) -> list[bool]:
-    return [*now[0].moved_since(earlier[0]), *map(operator.ne, earlier[1], now[1])]
+    return [
+        *now[0].moved_since(earlier[0]),
+        *(state != earlier[1][column] for column, state in now[1].items()),
+    ]
 
 
 class Seedings(NamedTuple):
@@ -78,15 +80,14 @@ class Seedings(NamedTuple):
     def just_made(cls, column: int) -> "Seedings":
         if column == TORCH:
             return cls(TorchStates.now())
-        return cls(None, {column: other_states(())[column - PYTHON]})
+        return cls(None, {column: other_states(())[column]})
 
     def then(self, later: "Seedings") -> "Seedings":
         return Seedings(later.torch or self.torch, {**self.others, **later.others})
 
     def over(self, states: States) -> States:
         """The states, with those that were seeded since in their place."""
-        others = [self.others.get(column, state) for column, state in enumerate(states[1], PYTHON)]
-        return self.torch or states[0], others
+        return self.torch or states[0], {**states[1], **self.others}
 
 
 def key_state() -> int:

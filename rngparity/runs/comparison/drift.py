@@ -251,11 +251,11 @@ class _Drifting:
         """Kernels that have been bit-equal so far do not begin to round otherwise by themselves.
 
         This is where a term that is ramped up shows, before its growth can pass for that of rounding. In
-        the first update, equal outputs stand for that history: always for the loss, and after a resume.
+        the first update after a resume, equal outputs stand for that history.
         """
         a, b = self.a, self.b
         is_unchanged = self._is_as_before(*_EXECUTION, "batch_elements")
-        if is_loss or self.is_resume:
+        if self.is_resume:
             is_alike = all(a[field][0] == b[field][0] for field in _EXECUTION)
             is_unchanged[0] = is_alike and self.has_outputs[0] and self.same_outputs[0]
         was_exact = np.cumsum(~self.is_exact) - ~self.is_exact == 0
