@@ -66,7 +66,7 @@ def test_shares_part_the_programs_and_an_executor_that_compiles_nothing_is_no_pa
 def test_a_campaign_outlives_a_segfault_and_a_hang(tmp_path):
     strategy = st.sampled_from([applying(op) for op in ("neg", "tanh", "sigmoid")])
     options = {"values_share": 0, "shrink": False, "timeout": 5, "workers": 2, "directory": tmp_path}
-    results = fuzz(planted("fatal"), examples=6, strategy=strategy, **options)
+    results = fuzz(planted("fatal"), examples=6, seed=2, strategy=strategy, **options)  # it gives all three
     messages = sorted(fault.symptom.message for fault in results.faults)
     assert len(messages) == 2 and "SIGSEGV" in messages[0] and messages[1] == "timed out after 5 s"
     assert all(fault.script_fails for fault in results.faults)
