@@ -7,6 +7,7 @@ Afterwards the generator is where taking the key left it.
 
 import threading
 import warnings
+from array import array
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -261,7 +262,8 @@ def take(
 
 
 def state_for(draws: int, devices: Iterable[torch.device] = (), **options: Any) -> Tensor:
-    return torch.tensor(take(draws, devices, **options), dtype=torch.int64, device="cpu")
+    # Every compiled call pays for this, and `torch.tensor` is slower.
+    return torch.frombuffer(array("q", take(draws, devices, **options)), dtype=torch.int64)
 
 
 def _warn_if_seeded_apart(cpu_seed: int, device: torch.device) -> None:
