@@ -9,6 +9,7 @@ import torch._functorch.config
 import torch.nn.functional as F
 from awkward_programs import PROGRAMS
 from pinning_tools import assert_alike, needing, outcome, standard
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import rngparity
@@ -107,6 +108,28 @@ def test_a_draw_gets_the_layout_of_the_real_kernel_and_not_of_its_fake(executor,
     x = torch.linspace(0.1, 9, 240).sin().view(2, 4, 5, 6)
     for fn in [whole] if executor == "thunder" else [whole, broken]:
         assert_alike(outcome(pin(fn, executor, "eager"), (x,)), outcome(fn, (x,)))
+
+
+def attended_by_the_math_kernel(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        attended_by_the_math_kernel,
+        lambda x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x.transpose(1, 2)),
+        torch.autocast("cpu")(lambda x: F.linear(normed(x), x[0, 0, :, :5])),
+    ],
+    ids=["sdpa_kernel", "vmap", "autocast"],
+)
+def test_a_layout_that_depends_on_a_context_of_the_graph(op):
+    def fn(x):
+        return F.dropout(op(x), 0.5)
+
+    x = torch.linspace(0.1, 9, 240).sin().view(2, 4, 5, 6)
+    assert_alike(outcome(pin(fn, "aot_eager", "eager"), (x,)), outcome(fn, (x,)), 1e-2)
 
 
 def test_an_output_that_is_laid_out_anew_keeps_its_gradient():

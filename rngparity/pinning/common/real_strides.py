@@ -40,11 +40,12 @@ def _zeros_like(fake: Tensor) -> Tensor:
     return tensor
 
 
-class _RealStrides(TorchDispatchMode):
-    """It tries each doubtful kernel once, on zeros."""
+class RealStrides(TorchDispatchMode):
+    """It tries each doubtful kernel once, on zeros. `corrections` counts the results that it has changed."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.corrections = 0
         self._tried: dict[str, list[Any]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,6 +58,7 @@ class _RealStrides(TorchDispatchMode):
             fake = leaves[position]
             if isinstance(fake, Tensor) and form and form[0] == fake.shape and form[1] != fake.stride():
                 leaves[position] = fake.new_empty_strided(*form[:2])
+                self.corrections += 1
         return tree_unflatten(leaves, structure)
 
     def _real_forms(self, op: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -71,14 +73,14 @@ class _RealStrides(TorchDispatchMode):
 
 
 @contextmanager
-def fakes_with_real_strides() -> Iterator[None]:
+def fakes_with_real_strides() -> Iterator[RealStrides]:
     """A block in which tensors are fake. An op that fails there is not logged, as its caller expects some."""
     quiet = partial(replaced, logging.getLogger(FakeTensorMode.__module__), "disabled", True)
     with (
         shared("fake log", quiet),
         _disable_current_modes(),
         FakeTensorMode(),
-        _RealStrides(),
+        RealStrides() as mode,
         torch.no_grad(),
     ):
-        yield
+        yield mode

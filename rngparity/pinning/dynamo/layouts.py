@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rngparity.pinning.common.eager_stream import hint, layout_of, lead_of
-from rngparity.pinning.common.real_strides import fakes_with_real_strides
+from rngparity.pinning.common.real_strides import RealStrides, fakes_with_real_strides
 from rngparity.pinning.common.sites import Layouts, has_layout, layouts_of
 from rngparity.tracing.catalogue import name_of
 from rngparity.tracing.fx_graphs import bodies_of, example, function_of, is_checkpoint
@@ -20,8 +20,8 @@ _EAGER_LAYOUT = "rngparity_eager_layout"  # in the meta of a node whose example 
 
 def note_eager_layouts(module: fx.GraphModule) -> None:
     """Call this before `eager_layouts`, and before the graph is copied."""
-    with fakes_with_real_strides():
-        _follow(module, {})
+    with fakes_with_real_strides() as mode:
+        _follow(module, {}, mode)
 
 
 def eager_layouts(arguments: Any) -> Layouts:
@@ -43,33 +43,37 @@ def _static(value: Any) -> Any:
     return hint(value) if isinstance(value, torch.SymInt) else value
 
 
-def _follow(module: fx.GraphModule, given: Mapping[fx.Node, Any]) -> Any:
+def _follow(module: fx.GraphModule, given: Mapping[fx.Node, Any], mode: RealStrides) -> Any:
     """Run the graph again wherever strides are in doubt, and give its outputs."""
     values = dict(given)
     for node in module.graph.nodes:
         if node not in values:
-            values[node] = _value_of(node, values)
+            values[node] = _value_of(node, values, mode)
         value, own = values[node], example(node)
         if has_layout(value) and has_layout(own) and value.stride() != tuple(map(hint, own.stride())):
             node.meta[_EAGER_LAYOUT] = layout_of(value)
     return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
 
-def _value_of(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+def _value_of(node: fx.Node, values: Mapping[fx.Node, Any], mode: RealStrides) -> Any:
     args: Any = fx.map_arg(node.args, values.__getitem__)
     kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
     if is_checkpoint(node):
         body = bodies_of(node)[0]
-        return _follow(body, dict(zip(body.graph.find_nodes(op="placeholder"), args[1:], strict=False)))
+        return _follow(body, dict(zip(body.graph.find_nodes(op="placeholder"), args[1:], strict=False)), mode)
     expected, operands = tree_map(_static, example(node)), tensors_in((args, kwargs))
-    if bodies_of(node) or not tensors_in(expected) or not all(map(has_layout, operands)):
+    results, name = tensors_in(expected), name_of(node.target)
+    if bodies_of(node) or not results or not all(map(has_layout, operands + results)):
         return expected
-    if name_of(node.target).endswith("_") and not name_of(node.target).endswith("__"):
+    if name.endswith("_") and not name.endswith("__"):
         return args[0] if args and _shapes(args[0]) == _shapes(expected) else expected
-    is_corrected = any(_EAGER_LAYOUT in each.meta for each in node.all_input_nodes)
-    if is_corrected or name_of(node.target) == "getitem" or not all(map(Tensor.is_contiguous, operands)):
-        with suppress(Exception):  # it needs the data, or a context such as autocast or vmap
-            if _shapes(result := function_of(node)(*args, **kwargs)) == _shapes(expected):
+    is_item = name == "getitem" and not isinstance(args[0], Tensor)
+    has_other_operands = is_item or any(_EAGER_LAYOUT in each.meta for each in node.all_input_nodes)
+    if has_other_operands or not all(map(Tensor.is_contiguous, operands)):
+        with suppress(Exception):  # it needs the data, or a context such as autocast
+            before, result = mode.corrections, function_of(node)(*args, **kwargs)
+            # Otherwise the example knows better, as it was made inside the graph's contexts.
+            if (has_other_operands or mode.corrections > before) and _shapes(result) == _shapes(expected):
                 return _with_strides_of(result, expected)
     return expected
 
