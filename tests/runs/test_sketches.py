@@ -18,7 +18,7 @@ from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
 from rngparity.runs.capture.sketches import Sketcher
 from rngparity.runs.capture.states import other_states
 from rngparity.runs.capture.tensors import CHUNK, addresses_of, first_elements, pieces_of, readable
-from rngparity.runs.format.rows import digest
+from rngparity.runs.format.rows import PYTHON, digest
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_pythons_state_is_read_anew_whenever_it_has_changed():
 
     for change in random.random, partial(random.gauss, 0, 1), forget_gaussian, partial(random.seed, 3):
         change()
-        assert other_states(())[0] == digest(peek(PYTHON_GLOBAL))
+        assert other_states(())[PYTHON] == digest(peek(PYTHON_GLOBAL))
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -12,7 +12,7 @@ from rngparity.pinning.common.eager_stream import hint, layout_of, lead_of
 from rngparity.pinning.common.real_strides import RealStrides, fakes_with_real_strides
 from rngparity.pinning.common.sites import Layouts, has_layout, layouts_of
 from rngparity.tracing.catalogue import name_of
-from rngparity.tracing.fx_graphs import bodies_of, example, function_of, is_checkpoint
+from rngparity.tracing.fx_graphs import bodies_of, example, function_of, is_call, is_checkpoint
 from rngparity.tracing.kernels import tensors_in
 
 _EAGER_LAYOUT = "rngparity_eager_layout"  # in the meta of a node whose example has another
@@ -58,12 +58,12 @@ def _follow(module: fx.GraphModule, given: Mapping[fx.Node, Any], mode: RealStri
 def _value_of(node: fx.Node, values: Mapping[fx.Node, Any], mode: RealStrides) -> Any:
     args: Any = fx.map_arg(node.args, values.__getitem__)
     kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
-    if is_checkpoint(node):
+    if is_call(node) and is_checkpoint(node):
         body = bodies_of(node)[0]
         return _follow(body, dict(zip(body.graph.find_nodes(op="placeholder"), args[1:], strict=False)), mode)
     expected, operands = tree_map(_static, example(node)), tensors_in((args, kwargs))
     results, name = tensors_in(expected), name_of(node.target)
-    if bodies_of(node) or not results or not all(map(has_layout, operands + results)):
+    if not is_call(node) or bodies_of(node) or not results or not all(map(has_layout, operands + results)):
         return expected
     if name.endswith("_") and not name.endswith("__"):
         return args[0] if args and _shapes(args[0]) == _shapes(expected) else expected
