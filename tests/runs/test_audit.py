@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 from training_runs import Run, batch_of, setting
 
 import rngparity
+from rngparity.runs.format.reading import read_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(use of fork|worker processes in total)")
 
@@ -261,3 +262,11 @@ def test_training_in_another_thread_is_inconclusive(tmp_path):
     with rngparity.record(tmp_path), ThreadPoolExecutor(1) as thread:
         thread.submit(Run().train).result()
     assert causes(tmp_path) == ["inconclusive"]
+
+
+@pytest.mark.parametrize("ask", [rngparity.draws, partial(rngparity.check, executors=["aot_eager"])])
+def test_a_check_inside_the_recording_is_no_part_of_the_run(plain, tmp_path, ask):
+    Run().record(tmp_path, at=dict.fromkeys([0, 3], lambda run: ask(run.model, batch_of(50)[0])))
+    assert causes(tmp_path) == []
+    (record,), (expected,) = (read_record(each).ranks.values() for each in (tmp_path, plain))
+    assert record.rows.tobytes() == expected.rows.tobytes() and not record.of_kind("reseed")

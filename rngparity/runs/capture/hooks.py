@@ -77,7 +77,11 @@ class Hooks:
             def watch_pins(dispatch: ModuleType) -> None:
                 stack.enter_context(patched(dispatch, "run_pin", self._meet_pin))
 
+            def watch_checks(api: ModuleType) -> None:
+                stack.enter_context(patched(api, "reference_for", self._meet_check))
+
             stack.callback(AfterImport("rngparity.pinning.dispatch", watch_pins).cancel)
+            stack.callback(AfterImport("rngparity.checking.api", watch_checks).cancel)
             yield
 
     def _patch_calls(self) -> None:
@@ -145,6 +149,16 @@ class Hooks:
             results.append(run(pin, wrapper, args, kwargs))
         return results[0]
 
+    @contextmanager
+    def _meet_check(self, reference_for: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """A check reseeds and runs the model many times, all within this block. None of that is training."""
+        with ExitStack() as stack:
+            if not self._is_inside:
+                stack.enter_context(self._inside())
+            stack.enter_context(replaced(self, "_is_aside", True))
+            self._hide_from_dynamo()
+            yield stack.enter_context(reference_for(*args, **kwargs))
+
     def _meet_dynamo(self, from_stance: Callable[[Any], Any], callback: Any) -> Any:
         """Dynamo's wrapper calls this just before the compiled function, and its `cleanups` just after."""
         if callback and is_compile_wrapper((wrapper := next(_frames())).f_code):
@@ -163,7 +177,8 @@ class Hooks:
     def _meet_compiled(self) -> None:
         self._has_compiled = True
         self._hide_from_dynamo()
-        self._recorder.note_compiled()
+        if not self._is_aside:
+            self._recorder.note_compiled()
 
     def _watching_backward(self) -> Any:
         original = torch.autograd._engine_run_backward
@@ -200,7 +215,7 @@ class Hooks:
 
         @wraps(original)
         def unscale(scaler: Any, optimizer: Optimizer, inv_scale: Any, *args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_compiling() and not self._is_aside:
                 note(optimizer, inv_scale)
             return original(scaler, optimizer, inv_scale, *args, **kwargs)
 
