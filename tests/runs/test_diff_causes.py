@@ -340,6 +340,31 @@ def test_a_validation_pass_is_no_part_of_a_step(plain, tmp_path, grad):
     assert verdict(plain, Run().record(tmp_path, at={3: validate})) == ("identical", None)
 
 
+def test_nor_is_the_validation_of_a_copy_that_stays_in_eval_mode(plain, tmp_path):
+    average = Net().eval()
+    at = {3: lambda run: average(batch_of(50)[0]).sum().item()}
+    assert verdict(plain, Run().record(tmp_path, at=at)) == ("identical", None)
+
+
+class TwoTowers(Run):
+    """The first is trained in eval mode, as to keep its batch norms as they are."""
+
+    def __init__(self, wrap=lambda model: model):
+        super().__init__()
+        self.tower, self.shift = wrap(Net().eval()), 0.0
+        self.optimizer.add_param_group({"params": list(self.tower.parameters())})
+
+    def loss(self, x, y):
+        return F.mse_loss(self.tower(x.flip(0) + self.shift).tanh(), self.forward(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, partial(torch.compile, backend="aot_eager")])
+def test_a_tower_in_eval_mode_is_a_part_of_the_step(tmp_path, wrap):
+    a = TwoTowers().record(tmp_path / "a")
+    assert rngparity.diff(a, TwoTowers(wrap).record(tmp_path / "b")).ok
+    assert verdict(a, TwoTowers(wrap).record(tmp_path / "c", at={3: setting("shift", 0.01)})) == ("data", 3)
+
+
 def test_frozen_parameters_that_differ_are_weights(tmp_path):
     for name, shift in ("a", 0), ("b", 0.1):
         run = Run(optimizer=lambda parameters, lr: SGD(list(parameters)[2:], lr))

@@ -15,6 +15,7 @@ from rngparity.core.trees import tensors_of
 from rngparity.runs.capture import optimizers
 from rngparity.runs.capture.draft import RowDraft, shapes_of
 from rngparity.runs.capture.edits import EditWatcher
+from rngparity.runs.capture.evaluations import EvalCall
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
 from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
 from rngparity.runs.capture.states import Seedings, States, TorchStates, key_state, other_states
@@ -110,7 +111,8 @@ class StepRecorder:
         self._draft: RowDraft | None = None
         self._last_exit: States | None = None
         self._updating: Optimizer | None = None
-        self._has_gradients = self._is_evaluating = self._follows_module = False
+        self._has_gradients = self._follows_module = False
+        self._eval_call: EvalCall | None = None  # the last, while the draft has no other kind
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._given: list[torch.UntypedStorage] = []
         self._graph = GraphSurvey()
@@ -142,12 +144,9 @@ class StepRecorder:
 
     @_harmless
     def enter_call(self, call: ModelCall, autocast: Sequence[torch.dtype]) -> None:
-        is_evaluating = not getattr(call.callee, "training", True)
         arguments = [*call.args, *(call.kwargs[name] for name in sorted(call.kwargs))]
         given = _tensors_in([each for each in arguments if _is_data(each) or not call.is_function])
-        if self._is_evaluating and not is_evaluating and not any(each.grad_fn for each in given):
-            self._draft = None  # that was a validation pass with gradients left on
-        self._is_evaluating = is_evaluating and (self._draft is None or self._is_evaluating)
+        self._drop_validation(call, given)
         now = TorchStates.now()
         draft = self._open(now)
         row, key = draft.row, key_state()
@@ -176,7 +175,10 @@ class StepRecorder:
             draft.row.used_in_forward[KEY] |= key != ended.place[1]
             self._first_drawing_pass = self._first_drawing_pass or ended
             draft.row.repeats_a_pass |= ended.repeats(self._first_drawing_pass)
-        outputs = all_readable(each for each in _tensors_in(results) if each.requires_grad or self.is_marking)
+        returned = _tensors_in(results)
+        if self._eval_call is not None:
+            self._eval_call.note_outputs(returned)
+        outputs = all_readable(each for each in returned if each.requires_grad or self.is_marking)
         if outputs:
             draft.add_outputs(outputs)
         storages = (each.untyped_storage() for each in outputs if not each.is_sparse)
@@ -193,7 +195,7 @@ class StepRecorder:
         if self._draft is None:  # no model was seen, so the step began at some time after the last
             self._draft = RowDraft(self._sketchers, self._private, self._last_exit or self._states())
             self._draft.note_seedings(self._seeded_since_exit)
-        draft, self._is_evaluating = self._draft, False
+        draft, self._eval_call = self._draft, None
         losses = [each for each in losses if isinstance(each, Tensor)]
         if not draft.row.backwards:
             draft.note_forward_draws()
@@ -231,7 +233,7 @@ class StepRecorder:
     @_harmless
     def begin_update(self, optimizer: Optimizer) -> None:
         """An optimizer that wraps another calls this twice: the inner one counts."""
-        self._updating, self._has_gradients, self._is_evaluating = optimizer, False, False
+        self._updating, self._has_gradients, self._eval_call = optimizer, False, None
         draft = self._open()
         if draft.row.parameter_shapes:
             draft.forget(
@@ -266,7 +268,7 @@ class StepRecorder:
 
     @_harmless
     def begin_mark(self, weights: Sequence[Tensor], batch: Any) -> None:
-        self._draft, self._is_evaluating = None, False
+        self._draft = self._eval_call = None
         self._open().row.is_marked = True
         self._add_weights_before(weights)
         self._add_batch(tensors_of(batch))
@@ -293,6 +295,17 @@ class StepRecorder:
             if self._last_exit is not None:
                 self._draft.note_draws_since(seeded.over(self._last_exit))
         return self._draft
+
+    def _drop_validation(self, call: ModelCall, given: Sequence[Tensor]) -> None:
+        """One that left gradients on looks like the step's beginning, until a call in train mode follows."""
+        earlier, self._eval_call = self._eval_call, None
+        if isinstance(call.callee, nn.Module) and not call.callee.training:
+            if self._draft is None or earlier:
+                self._eval_call = EvalCall(call.callee)
+        elif (
+            earlier and not self.is_marking and earlier.was_validation() and not any(t.grad_fn for t in given)
+        ):
+            self._draft = None
 
     def _seedings_that_lasted(self, entry: States) -> Seedings:
         """Those since the last update, less any after which Python's or NumPy's state was put back.
@@ -364,7 +377,7 @@ class StepRecorder:
         draft.add_sketch("weights_after", TensorGroup(self._sketchers, weights), checksum="weight_checksum")
         draft.row.step, draft.row.is_smooth = step, self._graph.is_smooth
         draft.note_epsilon(self._graph.epsilon)
-        self._draft, self._is_evaluating, self._follows_module = None, False, False
+        self._draft, self._eval_call, self._follows_module = None, None, False
         if not self.writer.rows and torch.distributed.is_available() and torch.distributed.is_initialized():
             self.writer.write_event("world", ranks=torch.distributed.get_world_size())
         row = draft.finished()
