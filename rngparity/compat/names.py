@@ -25,6 +25,7 @@ NAMES = {
         overrides._get_current_function_mode overrides._pop_mode_temporarily
         _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor
         nn.modules.module._has_any_global_hook amp.GradScaler._unscale_grads_
+        amp.GradScaler._maybe_opt_step
         autograd.Function._register_hook
         autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch

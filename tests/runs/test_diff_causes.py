@@ -707,12 +707,49 @@ def test_a_fused_optimizer_unscales_the_gradients_itself(plain, tmp_path):
     )
 
 
-def test_a_skipped_step_is_pointed_out(tmp_path):
-    overflowing = Scaling(False, 64.0).record(
-        tmp_path / "b", at={3: setting("gain", 1e38), 4: setting("gain", 1)}
+OVERFLOW = {3: setting("gain", 1e38), 4: setting("gain", 1)}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_in_one_run_is_not_blamed_on_its_data(tmp_path, fused):
+    overflowing = Scaling(fused, 64.0).record(tmp_path / "b", at=OVERFLOW)
+    difference = rngparity.diff(Scaling(fused, 64.0).record(tmp_path / "a"), overflowing)
+    assert (difference.cause, difference.step) == ("values", 3)
+    assert fused or "skipped 0 steps in the first run and 1 in the second" in str(difference)
+
+
+def test_runs_that_skip_the_same_step_agree(tmp_path):
+    assert verdict(*(Scaling(False, 64.0).record(tmp_path / n, at=OVERFLOW) for n in "ab")) == (
+        "identical",
+        None,
     )
-    difference = rngparity.diff(Scaling(False, 64.0).record(tmp_path / "a"), overflowing)
-    assert difference.step == 3 and "1 backward call in the first run, and 2 in the second" in str(difference)
+
+
+def test_a_batch_that_overflows_is_data(tmp_path):
+    at = {
+        3: setting("batch_of", lambda step: [each * 1e38 for each in batch_of(step)]),
+        4: setting("batch_of", batch_of),
+    }
+    difference = rngparity.diff(
+        Scaling(False, 64.0).record(tmp_path / "a"), Scaling(False, 64.0).record(tmp_path / "b", at=at)
+    )
+    assert (difference.cause, difference.step) == ("data", 3)
+    assert "1 backward call in the first run, and 2 in the second" in str(difference)
+
+
+def test_a_resume_that_loses_the_loss_scale(tmp_path):
+    def in_float16():
+        run = Scaling(False, 64.0)
+        run.forward = torch.autocast("cpu", torch.float16)(run.model)
+        return run
+
+    whole, rest = in_float16().record(tmp_path / "a"), in_float16().train(4)
+    rest.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    difference = rngparity.diff(whole, rest.record(tmp_path / "b", 12, start=4))
+    assert (difference.cause, difference.step) == (
+        "values",
+        4,
+    ) and "state_dict of the GradScaler" in difference.mend
 
 
 @pytest.mark.parametrize(("divisor", "expected"), [(3, ("rounding", None)), (1, ("values", 0))])

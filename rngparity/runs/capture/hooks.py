@@ -68,7 +68,8 @@ class Hooks:
             stack.callback(self._hide_from_dynamo)
             stack.enter_context(patched(eval_frame, "_callback_from_stance", self._meet_dynamo))
             stack.enter_context(self._watching_backward())
-            stack.enter_context(self._watching_scalers())
+            stack.enter_context(self._watching_unscaling())
+            stack.enter_context(self._watching_skips())
             manual_seed = self._watching_seeds(TORCH, torch.random._manual_seed_impl)
             stack.enter_context(replaced(torch.random, "_manual_seed_impl", manual_seed))
             stack.enter_context(register_optimizer_step_pre_hook(_out_of_dynamos_sight(self._before_update)))
@@ -209,7 +210,7 @@ class Hooks:
         eval_frame.skip_code(run_backward.__code__)  # type: ignore[attr-defined]
         return replaced(torch.autograd, "_engine_run_backward", run_backward)
 
-    def _watching_scalers(self) -> Any:
+    def _watching_unscaling(self) -> Any:
         original = torch.amp.GradScaler._unscale_grads_
         note = _out_of_dynamos_sight(self._recorder.note_unscaling)
 
@@ -221,6 +222,22 @@ class Hooks:
 
         eval_frame.skip_code(unscale.__code__)  # type: ignore[attr-defined]
         return replaced(torch.amp.GradScaler, "_unscale_grads_", unscale)
+
+    def _watching_skips(self) -> Any:
+        original = torch.amp.GradScaler._maybe_opt_step
+        note = _out_of_dynamos_sight(self._recorder.note_skip)
+
+        @wraps(original)
+        def step_unless_overflowed(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._is_aside or self._recorder.is_marking:
+                return original(*args, **kwargs)
+            updates, result = self._recorder.writer.rows, original(*args, **kwargs)
+            if self._recorder.writer.rows == updates:
+                note()
+            return result
+
+        eval_frame.skip_code(step_unless_overflowed.__code__)  # type: ignore[attr-defined]
+        return replaced(torch.amp.GradScaler, "_maybe_opt_step", step_unless_overflowed)
 
     def _watching_seeds(self, column: int, original: Callable[..., Any]) -> Callable[..., Any]:
         @_out_of_dynamos_sight

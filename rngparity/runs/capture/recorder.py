@@ -215,6 +215,10 @@ class StepRecorder:
         self._edits.note_unscaling(optimizer, factor)
 
     @_harmless
+    def note_skip(self) -> None:
+        self.writer.write_event("skip", update=self.writer.rows)
+
+    @_harmless
     def note_seeding(self, column: int, place: str) -> None:
         seeded = Seedings.just_made(column)
         self._seeded_since_exit = self._seeded_since_exit.then(seeded)

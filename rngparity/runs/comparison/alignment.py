@@ -17,6 +17,7 @@ class Aligned:
         steps: Each update's step, as the run that began first counts it.
         skipped: For each record, its updates before these.
         edits: Each record's `edits` in these updates.
+        overflows: Likewise its `overflows`.
         frozen: The checksum of the frozen parameters with which each record began, or 0.
     """
 
@@ -25,6 +26,7 @@ class Aligned:
     steps: Rows
     skipped: tuple[int, int]
     edits: tuple[Rows, Rows]
+    overflows: tuple[Rows, Rows]
     frozen: tuple[int, ...]
 
 
@@ -34,9 +36,10 @@ def align(a: RankRecord, b: RankRecord) -> Aligned:
     earlier, start = (b, in_b) if in_b else (a, in_a)
     steps = earlier.rows["step"][start : start + length] + earlier.first_step
     edits = a.edits[in_a : in_a + length], b.edits[in_b : in_b + length]
+    overflows = a.overflows[in_a : in_a + length], b.overflows[in_b : in_b + length]
     frozen = tuple(int(each.rows["frozen_checksum"][:1].sum()) for each in (a, b))
     rows = a.rows[in_a : in_a + length], b.rows[in_b : in_b + length]
-    return Aligned(*rows, steps, (in_a, in_b), edits, frozen)
+    return Aligned(*rows, steps, (in_a, in_b), edits, overflows, frozen)
 
 
 def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:

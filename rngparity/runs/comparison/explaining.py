@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from rngparity.core.wording import count
-from rngparity.runs.comparison.parting import BEYOND_FLOAT64, Parting, RankComparison, RunCause
+from rngparity.runs.comparison.parting import BEYOND_FLOAT64, LONE_OVERFLOW, Parting, RankComparison, RunCause
 from rngparity.runs.format.reading import RunRecord
 from rngparity.runs.format.rows import GENERATOR_NAMES, KEY, Rows
 
@@ -72,6 +72,8 @@ def evidence(comparison: RankComparison, parting: Parting) -> dict[str, str]:
     ]
     if comparison.edits[at] and not beyond:
         beyond.append(f"a sample of one run's gradients is changed by {comparison.edits[at]:.1e}")
+    if parting.reason == LONE_OVERFLOW:  # all else in the row is of other numbers of batches
+        return {"weights": weights, "data": "same", "generators": "same on entry", "results": parting.reason}
     return {
         "weights": parting.reason if parting.cause is RunCause.WEIGHTS else weights,
         "data": "unknown" if batches.is_unknown[at] else data,
@@ -111,6 +113,8 @@ def explanation_and_mend(comparison: RankComparison, parting: Parting) -> tuple[
                 "find the draw that only one run makes, and remove it or put it under rngparity.guard(None)"
             )
         return "from the same state, the draws took other numbers; this is not rounding", mend
+    if parting.reason == LONE_OVERFLOW:
+        return _of_overflow(comparison, at)
     if parting.cause is RunCause.VALUES:
         return _of_values(comparison, at)
     if parting.reason == BEYOND_FLOAT64:
@@ -139,6 +143,15 @@ def _of_generator(parting: Parting, is_resume: bool, is_first: bool) -> tuple[st
         "one run drew from it, seeded it or did not restore it before this step; this is not rounding",
         mend,
     )
+
+
+def _of_overflow(comparison: RankComparison, at: int) -> tuple[str, str]:
+    a, b = (int(each[at]) for each in comparison.aligned.overflows)
+    skips = f"{count(a, 'step')} in the first run and {b} in the second"
+    explanation = f"gradients overflowed, and a GradScaler skipped {skips}"
+    if any(comparison.aligned.skipped):
+        return explanation, "save and load the state_dict of the GradScaler with the checkpoint"
+    return explanation, "compare the runs' loss scales; at the largest that fits, rounding alone can overflow"
 
 
 def _of_values(comparison: RankComparison, at: int) -> tuple[str, str]:
@@ -212,7 +225,7 @@ def notes(comparison: RankComparison) -> Iterator[str]:
         )
     if parting is not None:
         passes = [rows["backwards"][parting.update] for rows in (comparison.aligned.a, comparison.aligned.b)]
-        if passes[0] != passes[1]:
+        if passes[0] != passes[1] and parting.reason != LONE_OVERFLOW:
             yield (
                 f"The update has {count(passes[0], 'backward call')} in the first run, and {passes[1]} in "
                 "the second. A step that a GradScaler or the loop skips counts with the next."

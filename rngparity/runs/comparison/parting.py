@@ -20,6 +20,7 @@ from rngparity.runs.comparison.entries import (
 from rngparity.runs.format.rows import GENERATORS, Rows
 
 BEYOND_FLOAT64 = "the losses differ by more than float64's rounding; the cause may lie in the step before"
+LONE_OVERFLOW = "the runs' GradScalers skipped other steps"
 
 
 class RunCause(Word):
@@ -53,6 +54,12 @@ class Parting:
     cause: RunCause
     reason: str = ""
     generator: int | None = None
+
+
+def _begin_with_one_batch(a: Rows, b: Rows) -> bool:
+    """The row of a run that skipped a step has that step's batch, and then the next one's."""
+    shared = slice(min(a["batch_tensors"], b["batch_tensors"]))
+    return bool((a["batch_digests"][shared] == b["batch_digests"][shared]).all())
 
 
 class RankComparison:
@@ -131,6 +138,8 @@ class RankComparison:
         if since:
             column = max(since, key=since.__getitem__)
             return Parting(int(since[column]), RunCause.GENERATOR, generator=column)
+        if len({each[update] for each in self.aligned.overflows}) > 1 and _begin_with_one_batch(a, b):
+            return Parting(update, RunCause.VALUES, LONE_OVERFLOW)
         if self.batches.differs[update]:
             return Parting(update, RunCause.DATA)
         if (otherwise := self.generators.is_apart[update]).any() and not self.drift.agrees_closely[update]:

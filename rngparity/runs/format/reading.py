@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -20,6 +21,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"command": list | None, "cwd": str},
     "check": {"ok": bool},
     "edit": {"update": int, "size": float | None},
+    "skip": {"update": int},
     "world": {"ranks": int},
     "reseed": {"step": int, "place": str},
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
@@ -58,6 +60,12 @@ class RankRecord:
         sizes = np.array([None, *(event["size"] for event in events)], float)
         starts = [event["update"] for event in events]
         return sizes[np.searchsorted(starts, np.arange(len(self.rows)), "right")]
+
+    @property
+    def overflows(self) -> Rows:
+        """By update, the steps before it that a `GradScaler` skipped."""
+        counts = Counter(event["update"] for event in self.of_kind("skip"))
+        return np.array([counts[update] for update in range(len(self.rows))], int)
 
     @property
     def early_end(self) -> str | None:
