@@ -27,12 +27,7 @@ _RANK_MENDS = {
     NUMPY: f"call numpy.random.seed(seed + rank){_OWN_GENERATOR}",
     KEY: "give rngparity.keyed the rank among its integers, or rows=",
 }
-_SEEDERS = {
-    **dict.fromkeys((TORCH, CUDA), ("torch", "torch.manual_seed")),
-    PYTHON: ("python", "random.seed"),
-    NUMPY: ("numpy", "numpy.random.seed"),
-}
-"""By column, the `generator` of its reseed events, and the function that they stand for."""
+_SEEDERS = {"torch": "torch.manual_seed", "python": "random.seed", "numpy": "numpy.random.seed"}
 
 
 class Sharing(Word):
@@ -87,6 +82,10 @@ def audit(path: str | PathLike[str]) -> Audit:
     # The ranks run one script, so one of them is enough.
     for search in _repeated_states, _repeated_passes, _repeated_orders:
         findings += next(filter(None, (list(search(each)) for each in run.ranks.values())), [])
+    if not any(each.cause is Sharing.STEPS for each in findings):
+        findings += next(
+            filter(None, (list(_repeated_seeds(each, notes)) for each in run.ranks.values())), []
+        )
     findings += (AuditFinding(Sharing.INCONCLUSIVE, gap) for gap in _gaps(run))
     for inner in map(audit, run.spawned):
         findings += (replace(each, message=f"in {inner.run}, {each.message}") for each in inner.findings)
@@ -94,7 +93,7 @@ def audit(path: str | PathLike[str]) -> Audit:
     steps = max(len(np.unique(each.rows["step"])) for each in run.ranks.values())
     workers = sum(len(each.of_kind("worker")) for each in run.ranks.values())
     summary = f"{count(steps, 'step')}, {count(run.world_size, 'rank')}, {count(workers, 'loader worker')}"
-    return Audit(str(run.path), summary, tuple(findings), tuple(notes))
+    return Audit(str(run.path), summary, tuple(findings), tuple(dict.fromkeys(notes)))
 
 
 def _gaps(run: RunRecord) -> Iterator[str]:
@@ -170,13 +169,36 @@ def _repeated_states(rank: RankRecord) -> Iterator[AuditFinding]:
             f"step {step} repeats the random numbers of step {origin}: {name} has the same state "
             f"on entry. In all, {repeating:,} of {count(len(np.unique(steps)), 'step')} repeat another"
         )
-        kind, seeder = _SEEDERS.get(column, (None, None))
-        places = [each["place"] for each in rank.of_kind("reseed") if each.get("generator", "torch") == kind]
-        if places:
-            message += f". {seeder} is called during training at {', '.join(places)}"
+        message += _where_seeded(rank, "torch" if column == CUDA else list(GENERATORS)[column])
         mend = "give rngparity.keyed the step among its integers" if column == KEY else _RESEED_MEND
         is_next_use = np.searchsorted(steps, origin, "right") == np.searchsorted(steps, step)
         yield AuditFinding(Sharing.STEPS if is_next_use else Sharing.EPOCHS, message, mend)
+
+
+def _where_seeded(rank: RankRecord, generator: str) -> str:
+    places = [each["place"] for each in rank.of_kind("reseed") if each.get("generator", "torch") == generator]
+    seeder = _SEEDERS.get(generator)
+    return f". {seeder} is called during training at {', '.join(places)}" if places and seeder else ""
+
+
+def _repeated_seeds(rank: RankRecord, notes: list[str]) -> Iterator[AuditFinding]:
+    """Batches that are made from one seed, though their draws leave the generator in other states."""
+    mend = "seed once before training, or from the step and the sample"
+    for event in rank.of_kind("same_seed"):
+        name, step = GENERATORS.get(event["generator"], event["generator"]), event["step"] + rank.first_step
+        message = f"in step {step}, a batch is made after the same seed of {name} as the one before"
+        message += _where_seeded(rank, event["generator"])
+        if event["is_restored"]:  # nothing shows whether it was drawn from meanwhile
+            notes.append(f"The state is put back, but {message}. If that makes noise, {mend}.")
+        else:
+            yield AuditFinding(Sharing.STEPS, message, mend)
+    datasets = {epoch["iterator"]: epoch["dataset"] for epoch in rank.of_kind("epoch")}
+    events = (each for each in rank.of_kind("worker_same_seed") if each["iterator"] in datasets)
+    for dataset, generator in sorted({(datasets[each["iterator"]], each["generator"]) for each in events}):
+        name = GENERATORS.get(generator, generator)
+        yield AuditFinding(
+            Sharing.STEPS, f"the workers of {dataset} give {name} the same seed in each batch", mend
+        )
 
 
 def _repeated_passes(rank: RankRecord) -> Iterator[AuditFinding]:

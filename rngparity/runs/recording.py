@@ -134,6 +134,7 @@ class RunRecording:
         from rngparity.runs.capture.recorder import StepRecorder
 
         self.recorder = StepRecorder(self._writer, self._generators)
+        self._stack.callback(self.recorder.note_end)
         on_call = None if self._check_step is None else self._check_if_due
         self._stack.enter_context(Hooks(self.recorder, on_call).installed())
 

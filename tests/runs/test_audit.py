@@ -270,3 +270,78 @@ def test_a_check_inside_the_recording_is_no_part_of_the_run(plain, tmp_path, ask
     assert causes(tmp_path) == []
     (record,), (expected,) = (read_record(each).ranks.values() for each in (tmp_path, plain))
     assert record.rows.tobytes() == expected.rows.tobytes() and not record.of_kind("reseed")
+
+
+class Augmenting(Run):
+    """Each micro-batch is `noisy(x, step, part)`."""
+
+    def __init__(self, noisy, parts=1, rate=0):
+        super().__init__(rate=rate)
+        self.noisy, self.parts = noisy, parts
+
+    def step(self, step):
+        for part in range(self.parts):
+            self.forward(self.noisy(batch_of(step * self.parts + part)[0], step, part)).sum().backward()
+        self.optimizer.step()
+
+
+NOISES = {"torch": torch.randn_like, "numpy": lambda x: torch.tensor(np.random.randn(*x.shape)).float()}
+
+
+def seeded_noise(kind, seed, x):
+    (torch.manual_seed if kind == "torch" else np.random.seed)(seed)
+    return x + NOISES[kind](x)
+
+
+@pytest.mark.parametrize("kind", NOISES)
+def test_one_seed_for_batches_of_other_lengths(tmp_path, kind):
+    Augmenting(lambda x, step, _: seeded_noise(kind, 1, x[: step + 1])).record(tmp_path)
+    (finding,) = rngparity.audit(tmp_path).findings
+    assert finding.cause == "steps" and "in step 1" in finding.message and __file__ in finding.message
+
+
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize(("stride", "expected"), [(0, ["steps"]), (100, [])])
+def test_one_seed_for_the_noise_of_all_micro_batches(tmp_path, kind, stride, expected):
+    run = Augmenting(lambda x, step, part: seeded_noise(kind, step + stride * part, x), parts=2)
+    assert causes(run.record(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize("stride", [0, 1])
+def test_a_seed_after_which_the_state_is_put_back(tmp_path, kind, stride):
+    def noisy(x, step, _):
+        with rngparity.guard(None):
+            return seeded_noise(kind, 1 + stride * step, x)
+
+    result = rngparity.audit(Augmenting(noisy).record(tmp_path))
+    assert result.ok and ("The state is put back" in str(result)) == (stride == 0)
+
+
+class Reseeding(Dataset):
+    def __init__(self, kind, stride):
+        self.kind, self.stride = kind, stride
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return seeded_noise(self.kind, self.stride * index, torch.zeros(12))
+
+
+@pytest.mark.parametrize("kind", NOISES)
+@pytest.mark.parametrize(("stride", "expected"), [(0, ["steps"]), (1, [])])
+def test_a_dataset_that_seeds_in_its_worker(tmp_path, kind, stride, expected):
+    run = Run(rate=0)
+    with rngparity.record(tmp_path):
+        for x in DataLoader(Reseeding(kind, stride), 2, num_workers=1):
+            run.forward(x).sum().backward()
+            run.optimizer.step()
+    assert causes(tmp_path) == expected
+
+
+def test_a_watched_seeder_finds_its_originals_entry_in_a_table(tmp_path):
+    table = {np.random.seed: "as Numba keeps"}
+    with rngparity.record(tmp_path):
+        Run().train(1)
+        assert np.random.seed is not next(iter(table)) and np.random.seed in table

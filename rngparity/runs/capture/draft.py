@@ -99,6 +99,10 @@ class RowDraft:
         self.row.output_shapes = shapes_of(self.row.output_shapes, *group.lengths)
         self.row.output_elements += sum(group.lengths)
         self.note_epsilon(group.epsilon)
+        if 1 in group.lengths and max(group.lengths) > 1:  # a loss that differs must not hide equal logits
+            scalars = TensorGroup(self._sketchers, [each for each in tensors if each.numel() == 1])
+            self.add_sketch("outputs", scalars, may_be_masked=True)
+            group = TensorGroup(self._sketchers, [each for each in tensors if each.numel() != 1])
         self.add_sketch("outputs", group, checksum="output_checksum", may_be_masked=True)
 
     def add_buffers(self, tensors: Sequence[Tensor]) -> None:
@@ -147,6 +151,13 @@ class RowDraft:
         elif (plain := readable(value)) is not None:
             dtype = torch.float64 if plain.dtype is torch.float64 else torch.float32
             self._later(field, plain.sum(dtype=dtype), self._enter_number, column)
+
+    def fetch_with(self, flag: Tensor) -> bool:
+        """Whether it is set. It shares the row's one copy from the device."""
+        fetched: list[bytes] = []
+        self._later("flag", flag.sum(dtype=torch.float32), lambda _, data, __: fetched.append(data))
+        self._fetch()
+        return any(fetched[0])
 
     def finished(self) -> bytes:
         row = self.row

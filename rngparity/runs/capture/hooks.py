@@ -5,7 +5,6 @@ out while compiled code runs, so Dynamo traces and guards the very code that it 
 inside a compiled function no module can be seen, and the function's own arguments stand for the batch.
 """
 
-import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from functools import lru_cache, partial, wraps
 from types import FrameType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch._dynamo import eval_frame
@@ -27,6 +25,8 @@ from rngparity.compat.patches import patched, replaced
 from rngparity.core.blame import is_harness
 from rngparity.runs.capture.module_calls import set_module_call
 from rngparity.runs.capture.recorder import ModelCall, StepRecorder
+from rngparity.runs.capture.seeding import WatchedSeeder
+from rngparity.runs.capture.states import SEEDERS
 from rngparity.runs.format.rows import NUMPY, PYTHON, TORCH
 
 OnCall = Callable[[ModelCall], None]
@@ -56,10 +56,11 @@ class Hooks:
         self._is_inside = self._is_in_backward = self._is_aside = self._has_compiled = False
         self._original_call: Callable[..., Any] | None = None  # while calls are patched
         self._watched_call = lru_cache(1)(self._watching_calls)
-        self._seeders: list[tuple[Any, Any, Any]] = [
-            (module, module.seed, self._watching_seeds(column, module.seed))
-            for column, module in ((PYTHON, random), (NUMPY, np.random))
-        ]
+        meet = _out_of_dynamos_sight(self._meet_seeding)
+        self._torch_seeder, *self._seeders = (
+            WatchedSeeder(SEEDERS[i], partial(meet, i)) for i in (TORCH, PYTHON, NUMPY)
+        )
+        eval_frame.skip_code(WatchedSeeder.__call__.__code__)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -70,8 +71,7 @@ class Hooks:
             stack.enter_context(self._watching_backward())
             stack.enter_context(self._watching_unscaling())
             stack.enter_context(self._watching_skips())
-            manual_seed = self._watching_seeds(TORCH, torch.random._manual_seed_impl)
-            stack.enter_context(replaced(torch.random, "_manual_seed_impl", manual_seed))
+            stack.enter_context(replaced(torch.random, "_manual_seed_impl", self._torch_seeder))
             stack.enter_context(register_optimizer_step_pre_hook(_out_of_dynamos_sight(self._before_update)))
             stack.enter_context(register_optimizer_step_post_hook(_out_of_dynamos_sight(self._after_update)))
 
@@ -89,15 +89,15 @@ class Hooks:
         if self._original_call is None:
             self._original_call = nn.Module.__call__
             set_module_call(self._watched_call(self._original_call))
-            for module, original, watched in self._seeders:
-                module.seed = watched if module.seed is original else module.seed
+            for each in self._seeders:
+                each.module.seed = each if each.module.seed is each.original else each.module.seed
 
     def _hide_from_dynamo(self) -> None:
         if self._original_call is not None:
             set_module_call(self._original_call)
             self._original_call = None
-            for module, original, watched in self._seeders:
-                module.seed = original if module.seed is watched else module.seed
+            for each in self._seeders:
+                each.module.seed = each.original if each.module.seed is each else each.module.seed
 
     def _watching_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -239,23 +239,14 @@ class Hooks:
         eval_frame.skip_code(step_unless_overflowed.__code__)  # type: ignore[attr-defined]
         return replaced(torch.amp.GradScaler, "_maybe_opt_step", step_unless_overflowed)
 
-    def _watching_seeds(self, column: int, original: Callable[..., Any]) -> Callable[..., Any]:
-        @_out_of_dynamos_sight
-        def note() -> None:
-            if threading.get_ident() == self._thread and not self._is_aside and not self._is_in_backward:
-                caller = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_TORCH))
-                self._recorder.note_seeding(column, f"{caller.f_code.co_filename}:{caller.f_lineno}")
-
-        @wraps(original)
-        def seed(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if not torch.compiler.is_compiling():  # Dynamo meets this if the script has imported it by name
-                note()
-            return result
-
-        seed.__qualname__ = seed.__name__  # a loader may pickle it as its `worker_init_fn`
-        eval_frame.skip_code(seed.__code__)  # type: ignore[attr-defined]
-        return seed
+    def _meet_seeding(self, column: int, seed: Callable[[], Any]) -> Any:
+        if threading.get_ident() != self._thread or self._is_aside or self._is_in_backward:
+            return seed()
+        self._recorder.begin_seeding(column)
+        result = seed()
+        caller = next(frame for frame in _frames() if not frame.f_code.co_filename.startswith(_TORCH))
+        self._recorder.note_seeding(column, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        return result
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if self._is_aside or self._recorder.is_marking:

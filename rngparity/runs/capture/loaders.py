@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, data
 
 from rngparity.compat.patches import patched, replaced
 from rngparity.runs.format.files import WORKERS, RecordWriter, append, as_line
-from rngparity.runs.format.rows import digest
+from rngparity.runs.format.rows import GENERATORS, digest
 
 _LONGEST, _MOST_OBJECTS = 32, 4096
 _METHODS = "__getitem__", "__getitems__", "__iter__", "__call__", "forward"
@@ -83,6 +83,7 @@ class _WorkerProbe:
     generators: dict[str, object] = field(default_factory=dict)
     states: dict[str, int] = field(default_factory=dict)
     batches: int = 0
+    seeded: dict[tuple[str, int], int] = field(default_factory=dict)  # by generator and batch
 
     def start(self, worker: int) -> None:
         if self.init is not None:
@@ -92,6 +93,7 @@ class _WorkerProbe:
             self.generators = _generators_within({"dataset": info.dataset, "collate_fn": self.collate})
             self.states = _states(self.generators)
             self._write("worker", dataset=_name_of(info.dataset), seed=info.seed, states=self.states)
+            self._watch_seeds()
 
     def collated(self, samples: Any) -> Any:
         batch = self.collate(samples)
@@ -102,7 +104,32 @@ class _WorkerProbe:
                 if used := [name for name, state in self.states.items() if now.get(name) != state]:
                     self.states = {name: state for name, state in self.states.items() if name not in used}
                     self._write("worker_draws", used=used)
+        if self.batches == 2:
+            with suppress(Exception):
+                self._write_repeated_seeds()
         return batch
+
+    def _watch_seeds(self) -> None:
+        """For the rest of the worker's life."""
+        from rngparity.runs.capture.seeding import WatchedSeeder
+        from rngparity.runs.capture.states import SEEDERS
+
+        for column, path in SEEDERS.items():
+            seeder = WatchedSeeder(path, partial(self._meet_seeding, list(GENERATORS)[column]))
+            setattr(seeder.module, seeder.name, seeder)
+
+    def _meet_seeding(self, name: str, seed: Callable[[], Any]) -> Any:
+        result = seed()
+        if self.batches < 2:
+            self.seeded[name, self.batches] = _states({name: self.generators[name]})[name]
+        return result
+
+    def _write_repeated_seeds(self) -> None:
+        """Those that both the first batches ended with. A generator that was put back has not moved."""
+        for name, state in _states(self.generators).items():
+            is_drawn = name not in self.states and state != self.seeded.get((name, 1), state)
+            if is_drawn and self.seeded.get((name, 0)) == self.seeded[name, 1]:
+                self._write("worker_same_seed", generator=name)
 
     def _write(self, event: str, **fields: Any) -> None:
         info: Any = get_worker_info()

@@ -17,17 +17,22 @@ from rngparity.runs.capture.draft import RowDraft, shapes_of
 from rngparity.runs.capture.edits import EditWatcher
 from rngparity.runs.capture.evaluations import EvalCall
 from rngparity.runs.capture.graphs import GraphSurvey, epsilon_of
+from rngparity.runs.capture.seeding import SeedWatcher
 from rngparity.runs.capture.sketchers import Sketchers, TensorGroup
 from rngparity.runs.capture.states import Seedings, States, TorchStates, key_state, other_states
 from rngparity.runs.capture.tensors import all_readable, call_unobserved, readable, stored_parts
 from rngparity.runs.format.files import RecordWriter
-from rngparity.runs.format.rows import GENERATORS, KEY, digest
+from rngparity.runs.format.rows import KEY, digest
 
 P = ParamSpec("P")
 
 _DATA = Tensor, Mapping, Sequence
-_MOST_PLACES = 16
 _LARGEST_BUFFER = 2**16  # larger ones are masks and tables, which training does not change
+_GRADIENTS = "gradients", "first_gradient", "last_gradients"
+_OF_AN_UPDATE = (
+    *_GRADIENTS, "weights_before", "weights_after", "weight_checksum", "first_moment", "other_moments",
+    "counter", "settings",
+)  # fmt: skip
 
 
 class ModelCall(NamedTuple):
@@ -81,6 +86,13 @@ def _is_data(argument: Any) -> bool:
     return isinstance(argument, _DATA) or dataclasses.is_dataclass(argument)
 
 
+def _takes_buffers_from_peer(module: nn.Module) -> bool:
+    """DDP is about to overwrite them with its first rank's, which are also those that a checkpoint holds."""
+    if not isinstance(module, nn.parallel.DistributedDataParallel):
+        return False
+    return bool(module.broadcast_buffers) and torch.distributed.get_rank(module.process_group) > 0
+
+
 class _Pass(NamedTuple):
     """A model call: where its random numbers began, and how many backward passes came before it."""
 
@@ -117,12 +129,9 @@ class StepRecorder:
         self._given: list[torch.UntypedStorage] = []
         self._graph = GraphSurvey()
         self._backwards = 0
-        self._seeded_since_exit = Seedings()
-        self._first_states = other_states(())
-        self._last_moves: dict[int, tuple[int, int]] = {}  # by column, from a seeding to the next entry
+        self._seeds = SeedWatcher(writer)
         self._pass: _Pass | None = None
         self._first_drawing_pass: _Pass | None = None
-        self._places: set[tuple[int, str]] = set()
 
     @property
     def upcoming_step(self) -> int:
@@ -139,7 +148,9 @@ class StepRecorder:
         is_trained = torch.is_grad_enabled() and (
             first.requires_grad or any(each.requires_grad for each in parameters)
         )
-        self._follows_module |= not is_trained
+        if not is_trained:
+            self._follows_module = True
+            self._seeds.forget_since_call()
         return self.is_marking or is_trained
 
     @_harmless
@@ -150,6 +161,7 @@ class StepRecorder:
         now = TorchStates.now()
         draft = self._open(now)
         row, key = draft.row, key_state()
+        self._seeds.note_call(now, self.upcoming_step, self._backwards)
         self._pass = _Pass((now, key), row.backwards, list(map(weakref.ref, given)))
         row.calls += 1
         row.through_function |= call.is_function
@@ -162,13 +174,14 @@ class StepRecorder:
             if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
                 frozen = [each for each in _parameters(inner) if not each.requires_grad]
                 draft.add_sketch(None, TensorGroup(self._sketchers, frozen), checksum="frozen_checksum")
-            if not row.backwards:
+            if not row.backwards and not _takes_buffers_from_peer(inner):
                 self._add_buffers(inner)
         self._add_batch(given)
 
     @_harmless
     def leave_call(self, results: list[Any]) -> None:
         draft, now = self._open(), TorchStates.now()
+        self._seeds.forget_since_call()
         if not draft.row.backwards:
             draft.note_forward_draws(now)  # now, in case the caller puts the state back
         if (ended := self._pass) is not None and ended.place != (now, key := key_state()):
@@ -194,7 +207,7 @@ class StepRecorder:
     def note_backward(self, losses: Sequence[Any]) -> None:
         if self._draft is None:  # no model was seen, so the step began at some time after the last
             self._draft = RowDraft(self._sketchers, self._private, self._last_exit or self._states())
-            self._draft.note_seedings(self._seeded_since_exit)
+            self._draft.note_seedings(self._seeds.since_exit)
         draft, self._eval_call = self._draft, None
         losses = [each for each in losses if isinstance(each, Tensor)]
         if not draft.row.backwards:
@@ -219,20 +232,22 @@ class StepRecorder:
         self.writer.write_event("skip", update=self.writer.rows)
 
     @_harmless
+    def note_end(self) -> None:
+        if self._draft is not None and self._eval_call is None:
+            self.writer.write_event("unfinished", calls=self._draft.row.calls)
+
+    @_harmless
+    def begin_seeding(self, column: int) -> None:
+        self._seeds.note_coming(column)
+
+    @_harmless
     def note_seeding(self, column: int, place: str) -> None:
         seeded = Seedings.just_made(column)
-        self._seeded_since_exit = self._seeded_since_exit.then(seeded)
+        self._seeds.note(seeded)
         if self._draft is not None:
             self._draft.note_seedings(seeded)
-        if (
-            (self._draft or self.writer.rows)
-            and (column, place) not in self._places
-            and len(self._places) < _MOST_PLACES
-        ):
-            self._places.add((column, place))
-            self.writer.write_event(
-                "reseed", step=self.upcoming_step, place=place, generator=list(GENERATORS)[column]
-            )
+        if self._draft or self.writer.rows:
+            self._seeds.note_place(column, place, self.upcoming_step)
 
     @_harmless
     def begin_update(self, optimizer: Optimizer) -> None:
@@ -240,9 +255,7 @@ class StepRecorder:
         self._updating, self._has_gradients, self._eval_call = optimizer, False, None
         draft = self._open()
         if draft.row.parameter_shapes:
-            draft.forget(
-                "weights_before", "first_moment", "other_moments", "counter", "settings", "gradients"
-            )
+            draft.forget(*_OF_AN_UPDATE)
         parameters = optimizers.parameters_of(optimizer)
         self._add_weights_before(parameters)
         first, others, most = optimizers.moments_of(optimizer, parameters)
@@ -266,9 +279,14 @@ class StepRecorder:
     def end_update(self) -> None:
         optimizer, self._updating = self._updating, None
         if optimizer is not None and (parameters := optimizers.parameters_of(optimizer)):
-            row = self._open().row
-            row.optimizer = self.counter.count(optimizer, row.parameter_shapes)
-            self._write(self._marks + self.counter.step, parameters)
+            draft = self._add_weights_after(parameters)
+            # A `GradScaler` leaves it to a fused optimizer to skip the step.
+            if isinstance(found := getattr(optimizer, "found_inf", None), Tensor) and draft.fetch_with(found):
+                draft.forget(*_OF_AN_UPDATE)
+                self.note_skip()
+                return
+            draft.row.optimizer = self.counter.count(optimizer, draft.row.parameter_shapes)
+            self._write(self._marks + self.counter.step)
 
     @_harmless
     def begin_mark(self, weights: Sequence[Tensor], batch: Any) -> None:
@@ -285,8 +303,8 @@ class StepRecorder:
     def end_mark(self, weights: Sequence[Tensor]) -> None:
         if any(each.is_leaf and each.grad is not None for each in weights):
             self._add_gradients([each for each in weights if each.is_leaf])
-        self._open().row.is_adaptive = True  # for all that is known
-        self._write(self.upcoming_step, weights)
+        self._add_weights_after(weights).row.is_adaptive = True  # for all that is known
+        self._write(self.upcoming_step)
         self._marks += 1
 
     def _states(self, now: TorchStates | None = None) -> States:
@@ -295,7 +313,7 @@ class StepRecorder:
     def _open(self, now: TorchStates | None = None) -> RowDraft:
         if self._draft is None:
             self._draft = RowDraft(self._sketchers, self._private, entry := self._states(now))
-            seeded = self._seedings_that_lasted(entry)
+            seeded = self._seeds.that_lasted(self._last_exit, entry)
             if self._last_exit is not None:
                 self._draft.note_draws_since(seeded.over(self._last_exit))
         return self._draft
@@ -310,20 +328,6 @@ class StepRecorder:
             earlier and not self.is_marking and earlier.was_validation() and not any(t.grad_fn for t in given)
         ):
             self._draft = None
-
-    def _seedings_that_lasted(self, entry: States) -> Seedings:
-        """Those since the last update, less any after which Python's or NumPy's state was put back.
-
-        Seeding and drawing in every step also leaves the state as it was, but once it has moved it there.
-        """
-        seeded, lasted = self._seeded_since_exit, {}
-        former = self._last_exit[1] if self._last_exit else self._first_states
-        for column, state in seeded.others.items():
-            if former[column] != entry[1][column]:
-                self._last_moves[column] = state, entry[1][column]
-            if self._last_moves.get(column) == (state, entry[1][column]):
-                lasted[column] = state
-        return Seedings(seeded.torch, lasted)
 
     def _add_batch(self, tensors: Sequence[Tensor]) -> None:
         """What a model has made, such as a GAN's fakes or a hidden state, is a result and no batch."""
@@ -373,12 +377,16 @@ class StepRecorder:
             draft.row.last_see_no_tie = all(map(self._graph.is_behind_no_kink, parameters[-2:]))
         # A `GradScaler` leaves it to a fused optimizer to unscale them.
         if isinstance(scale := getattr(optimizer, "grad_scale", None), Tensor):
-            for field in "gradients", "first_gradient", "last_gradients":
+            for field in _GRADIENTS:
                 draft.divide(field, scale)
 
-    def _write(self, step: int, weights: Sequence[Tensor]) -> None:
+    def _add_weights_after(self, weights: Sequence[Tensor]) -> RowDraft:
         draft = self._open()
         draft.add_sketch("weights_after", TensorGroup(self._sketchers, weights), checksum="weight_checksum")
+        return draft
+
+    def _write(self, step: int) -> None:
+        draft = self._open()
         draft.row.step, draft.row.is_smooth = step, self._graph.is_smooth
         draft.note_epsilon(self._graph.epsilon)
         self._draft, self._eval_call, self._follows_module = None, None, False
@@ -387,7 +395,7 @@ class StepRecorder:
         row = draft.finished()
         self._edits.note_update(draft.samples)
         self.writer.write_row(row)
-        self._last_exit, self._seeded_since_exit, self._first_drawing_pass = draft.exit, Seedings(), None
+        self._last_exit, self._seeds.since_exit, self._first_drawing_pass = draft.exit, Seedings(), None
 
 
 def _zeros_for(parameter: Tensor) -> Tensor:

@@ -98,3 +98,7 @@ def key_state() -> int:
         return 0
     first_row = getattr(getattr(block, "part", None), "start", 0)
     return digest(repr((block.key, block.draw, first_row)).encode())
+
+
+SEEDERS = {TORCH: "torch.random:_manual_seed_impl", PYTHON: "random:seed", NUMPY: "numpy.random:seed"}
+"""By column, the function through which a script seeds that generator."""

@@ -46,8 +46,17 @@ def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:
     """A resume that fails to load the weights may have the very ones that the first run began with."""
     if any(starts := _starts_by_weights(a, b)):
         return starts
-    in_a = _with_state_of(a.rows, b.rows)
-    return (in_a, 0) if in_a else (0, _with_state_of(b.rows, a.rows))
+    in_a = _with_state_of(a.rows, b.rows) or _by_later_optimizers(a.rows, b.rows)
+    return (in_a, 0) if in_a else (0, _with_state_of(b.rows, a.rows) or _by_later_optimizers(b.rows, a.rows))
+
+
+def _by_later_optimizers(rows: Rows, other: Rows) -> int:
+    """Where the other begins, if it has lost its first optimizer's weights but not another's, or else 0."""
+    for first in np.unique(other["optimizer"], return_index=True)[1][1:]:
+        matches = np.flatnonzero(_gaps(rows, other[first:])[:-1] <= FLOAT32_FLOOR)
+        if len(matches) and matches[0] > first:
+            return int(matches[0] - first)
+    return 0
 
 
 def _with_state_of(rows: Rows, other: Rows) -> int:

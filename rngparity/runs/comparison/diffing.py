@@ -94,12 +94,23 @@ def _compare(runs: tuple[RunRecord, RunRecord], epsilon: float) -> Difference:
 def _cut_short(
     runs: tuple[RunRecord, RunRecord], comparisons: dict[int, RankComparison]
 ) -> Iterator[Difference]:
-    """A run that broke off has not done what the other did, unless the other is its own resume."""
+    """A run that stalled, or broke off and was not resumed, has not done what the other did."""
     for rank, comparison in comparisons.items():
         aligned = comparison.aligned
         for own, other in (0, 1), (1, 0):
-            rest = runs[other].ranks[rank].rows[aligned.skipped[other] + len(aligned.steps) :]
-            if len(rest) and runs[own].ranks[rank].early_end and not aligned.skipped[own]:
+            shorter, longer = runs[own].ranks[rank], runs[other].ranks[rank]
+            end = aligned.skipped[other] + len(aligned.steps)
+            if not len(rest := longer.rows[end:]):
+                continue
+            has_stalled = (
+                shorter.unfinished_calls > rest["calls"][0] or shorter.overflows[-1] > longer.overflows[end]
+            )
+            if has_stalled or (shorter.early_end and not aligned.skipped[own]):
+                how = (
+                    "made more passes but no update, as when it skips overflows"
+                    if has_stalled
+                    else "broke off"
+                )
                 last = (aligned.a, aligned.b)[other][-1]
                 step = int(aligned.steps[-1] + rest["step"][0] - last["step"])
                 agreed = _described(runs, comparisons, rank, None)
@@ -107,7 +118,7 @@ def _cut_short(
                     agreed,
                     cause=RunCause.INCONCLUSIVE,
                     headline=f"{agreed.headline}; nothing is decided from step {step} on",
-                    explanation=f"{runs[own].path} broke off, and {runs[other].path} went on",
+                    explanation=f"{runs[own].path} {how}, and {runs[other].path} went on",
                     step=step,
                     rank=rank,
                 )

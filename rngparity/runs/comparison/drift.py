@@ -129,8 +129,11 @@ class _Drifting:
         self.has_outputs = (a["output_shapes"] == b["output_shapes"]) & (a["output_elements"] > 0)
         self.same_outputs = ~self.has_outputs | _same_bits(a, b, "outputs", "output_checksum")
         losses = a["loss"], _unscaled_loss(a, b)
-        self.is_exact = self.same_outputs & np.isclose(*losses, rtol=0, atol=0, equal_nan=True)
-        self.is_exact &= _same_bits(a, b, "gradients", "weights_before", "weights_after", "weight_checksum")
+        same_update = _same_bits(a, b, "gradients", "weights_before", "weights_after", "weight_checksum")
+        # Such as a skipped step's, just before the checkpoint from which the other run resumed.
+        self.has_idle_passes = same_update & (a["backwards"] != b["backwards"]) & a["gradients"].any(axis=1)
+        same_forward = self.same_outputs & np.isclose(*losses, rtol=0, atol=0, equal_nan=True)
+        self.is_exact = (same_update & same_forward) | self.has_idle_passes
         self.outputs = np.where(self.has_outputs, self._distance("outputs"), 0)
         self.gradients, self.weights = self._distance("gradients"), self._distance("weights_before")
         self.loss = np.where(self.is_exact, 0, relative(losses[0][:, None], losses[1][:, None], self.turns))
@@ -141,6 +144,11 @@ class _Drifting:
         """Two runs that have overflowed bit for bit alike are no distance apart."""
         distance = relative(self.a[field], self.b[field], self.turns)
         return np.where(np.isnan(distance) & self.is_exact, 0, distance)
+
+    @cached_property
+    def _was_exact(self) -> Rows:
+        """Whether all earlier updates were."""
+        return np.cumsum(~self.is_exact) - ~self.is_exact == 0  # type: ignore[no-any-return]
 
     def _series(self, distance: Rows, floor: Rows, *sources: Rows) -> Series:
         grown = self.growth * np.fmax.reduce([recent(distance), *sources])
@@ -255,14 +263,14 @@ class _Drifting:
         """
         a, b = self.a, self.b
         is_unchanged = self._is_as_before(*_EXECUTION, "batch_elements")
+        same_tensors = self.has_outputs & (a["output_checksum"] == b["output_checksum"])
         if self.is_resume:
             is_alike = all(a[field][0] == b[field][0] for field in _EXECUTION)
-            is_unchanged[0] = is_alike and self.has_outputs[0] and self.same_outputs[0]
-        was_exact = np.cumsum(~self.is_exact) - ~self.is_exact == 0
-        is_sudden = was_exact & is_unchanged & (self.weights == 0) & (self.batch == 0)
+            is_unchanged[0] = is_alike and same_tensors[0]
+        is_sudden = self._was_exact & is_unchanged & (self.weights == 0) & (self.batch == 0)
         allowed = np.where(self.epsilon > _COARSE, self.epsilon / 2, _LAST_PLACES)
         if is_loss:  # from equal outputs, eager code sums in float32 whatever the model's precision
-            is_sudden &= self.has_outputs & self.same_outputs & ~a["is_compiled"] & ~b["is_compiled"]
+            is_sudden &= same_tensors & ~a["is_compiled"] & ~b["is_compiled"]
             allowed = np.full(len(a), _LAST_PLACES)
         return replace(
             series, allowed=np.where(is_sudden, np.minimum(allowed, series.allowed), series.allowed)
@@ -294,9 +302,16 @@ class _Drifting:
 
     def buffer_series(self) -> Series:
         is_like = self.a["buffer_shapes"] == self.b["buffer_shapes"]
+        is_like[0] &= not (self.is_resume and self.has_idle_passes[0])  # the checkpoint came after those
         distance = np.where(is_like, relative(self.a["buffers"], self.b["buffers"], self.turns), 0)
         results = recent(np.fmax(self.outputs, self.gradients))
-        return self._series(distance, self.honest * self.floor, results, self.weights)
+        series = self._series(distance, self.honest * self.floor, results, self.weights)
+        # No result of training shows them, and where nothing has rounded otherwise, neither have they.
+        is_tight = self._was_exact & (self.weights == 0) & (self.a["is_compiled"] == self.b["is_compiled"])
+        allowed, certain = (
+            np.where(is_tight, FLOAT32_FLOOR, each) for each in (series.allowed, series.certain)
+        )
+        return Series(distance, allowed, certain)
 
     def intrusion_series(self) -> Series:
         """Code that both runs have between steps, such as a clamp, may pass on the distance that they had."""
@@ -309,6 +324,11 @@ class _Drifting:
             earlier = apart(self.a["weights_after"][last], self.b["weights_after"][last])
             passed_on[now] = a.any(axis=1) * b.any(axis=1) * ratio(earlier, size)
         allowed = np.fmax(FLOAT32_FLOOR, HONEST * passed_on)
+        firsts = [
+            own[0] for own in self.turns
+        ]  # a checkpoint that gives the optimizer's very state does not round
+        is_loaded = _same_bits(self.a[firsts], self.b[firsts], "first_moment", "other_moments")
+        allowed[firsts] *= ~(is_loaded & self.a["first_moment"][firsts].any(axis=1))
         distance = np.where(np.isinf(self.weights), np.inf, distance)
         return Series(distance, allowed, allowed)
 

@@ -57,7 +57,10 @@ def compare_generators(a: Rows, b: Rows) -> GeneratorComparison:
     both_seeded = (a["seeded"] != 0) & (b["seeded"] != 0)
     differs = np.where(both_seeded, a["seeded"] != b["seeded"], differs)
     # A compiled function is entered sooner than the module inside it, and may draw in between.
-    is_other_moment = (a["through_function"] != b["through_function"])[:, None]
+    # Likewise an update that begins with a skipped pass.
+    is_other_moment = ((a["through_function"] != b["through_function"]) | (a["backwards"] != b["backwards"]))[
+        :, None
+    ]
     differs[:, :KEY] &= (~is_other_moment | ends_apart)[:, :KEY]
     otherwise = ends_apart | ((a["used"] != b["used"]) & ~is_other_moment)
     return GeneratorComparison(differs, is_used, otherwise & ~differs)

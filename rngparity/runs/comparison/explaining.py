@@ -59,6 +59,8 @@ def evidence(comparison: RankComparison, parting: Parting) -> dict[str, str]:
         "differs" if batches.differs[at] else "split otherwise" if batches.is_split_otherwise[at] else "same"
     )
     differing, otherwise = generators.is_used[at] & generators.differs[at], generators.is_apart[at]
+    if parting.cause is RunCause.GENERATOR:
+        differing[parting.generator] = True
     if differing.any():
         states = f"{_names(differing)} {'differs' if differing.sum() == 1 else 'differ'} on entry"
     elif otherwise.any():
@@ -74,12 +76,13 @@ def evidence(comparison: RankComparison, parting: Parting) -> dict[str, str]:
         beyond.append(f"a sample of one run's gradients is changed by {comparison.edits[at]:.1e}")
     if parting.reason == LONE_OVERFLOW:  # all else in the row is of other numbers of batches
         return {"weights": weights, "data": "same", "generators": "same on entry", "results": parting.reason}
+    bound = "the weights explain" if drift.intrusion.differs[at] else "rounding"
     return {
         "weights": parting.reason if parting.cause is RunCause.WEIGHTS else weights,
         "data": "unknown" if batches.is_unknown[at] else data,
         "generators": states,
         "results": "; ".join(beyond[:2])
-        or ("same" if drift.is_exact[at] else "no further apart than rounding"),
+        or ("same" if drift.is_exact[at] else f"no further apart than {bound}"),
     }
 
 
@@ -223,6 +226,14 @@ def notes(comparison: RankComparison) -> Iterator[str]:
             f"{seen} compared to float64's precision. Tensors are recorded in float32, "
             "so a difference in them can pass for rounding if it is below float32's floor."
         )
+    if parting is None and any(comparison.aligned.skipped) and comparison.aligned.b["through_function"][0]:
+        yield "The model is inside a compiled function, so its buffers were not compared across the resume."
+    factor = comparison.aligned.b["loss"][0] / comparison.aligned.a["loss"][0]
+    if any(comparison.aligned.skipped) and drift.is_exact[0] and factor != 1 and np.log2(factor) % 1 == 0:
+        yield (
+            f"After the resume, the second run's loss is scaled by {factor:g} times the first's. Unless the "
+            "GradScaler's state_dict is saved and loaded, the runs will skip other steps."
+        )
     if parting is not None:
         passes = [rows["backwards"][parting.update] for rows in (comparison.aligned.a, comparison.aligned.b)]
         if passes[0] != passes[1] and parting.reason != LONE_OVERFLOW:
@@ -246,6 +257,8 @@ def _generator_notes(comparison: RankComparison) -> Iterator[str]:
             yield f"From step {apart[0]}, the runs took other numbers from {name}, yet their results agreed."
     unused = generators.differs & ~generators.is_used
     seen = unused.any(axis=0) & ~generators.is_apart.any(axis=0) if parting is None else unused[until]
+    if parting is not None and parting.generator is not None:
+        seen[parting.generator] = False
     if seen.any():
         has_new_batch = parting is not None and parting.cause is RunCause.DATA
         role = (

@@ -17,7 +17,7 @@ from rngparity.runs.comparison.entries import (
     lone_edits,
     weight_faults,
 )
-from rngparity.runs.format.rows import GENERATORS, Rows
+from rngparity.runs.format.rows import GENERATORS, PYTHON, Rows
 
 BEYOND_FLOAT64 = "the losses differ by more than float64's rounding; the cause may lie in the step before"
 LONE_OVERFLOW = "the runs' GradScalers skipped other steps"
@@ -119,6 +119,17 @@ class RankComparison:
             return None
         return self._parting_at(int(found[0]))
 
+    def _maker_of_the_first_batch(self) -> int | None:
+        """A generator that differs at the start, and from which both runs draw between all their steps."""
+        a, b = self.aligned.a, self.aligned.b
+        between = a["used_before_entry"][1:4] & b["used_before_entry"][1:4]
+        makes_batches = self.generators.differs[0] & between.all(axis=0) & (len(between) > 0)
+        if not self.batches.differs[0]:  # then it may be noise for the targets, which loggers do not draw
+            makes_batches[PYTHON:] = False
+            makes_batches &= self.results_differ[0]
+        is_like = a["batch_elements"][0] == b["batch_elements"][0]
+        return int(makes_batches.argmax()) if is_like and makes_batches.any() else None
+
     def _parting_at(self, update: int) -> Parting:
         for reason, holds in self.weights.items():
             if holds[update]:
@@ -135,6 +146,8 @@ class RankComparison:
         }
         if self.batches.differs[update]:  # a state that has long differed with no harm is not to blame
             since = {column: first for column, first in since.items() if first == update}
+        if not update and not since and (column := self._maker_of_the_first_batch()) is not None:
+            since = {column: 0}
         if since:
             column = max(since, key=since.__getitem__)
             return Parting(int(since[column]), RunCause.GENERATOR, generator=column)

@@ -22,11 +22,14 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "check": {"ok": bool},
     "edit": {"update": int, "size": float | None},
     "skip": {"update": int},
+    "unfinished": {"calls": int},
     "world": {"ranks": int},
     "reseed": {"step": int, "place": str},
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
     "worker": {"iterator": int, "worker": int, "dataset": str, "seed": int, "states": dict},
     "worker_draws": {"iterator": int, "worker": int, "used": list},
+    "same_seed": {"step": int, "generator": str, "is_restored": bool},
+    "worker_same_seed": {"iterator": int, "generator": str},
     "end": {"rows": int, "failure": str | None, "crash": str | None},
 }
 
@@ -63,9 +66,14 @@ class RankRecord:
 
     @property
     def overflows(self) -> Rows:
-        """By update, the steps before it that a `GradScaler` skipped."""
+        """By update, the steps before it that a `GradScaler` skipped. The last is of those after them all."""
         counts = Counter(event["update"] for event in self.of_kind("skip"))
-        return np.array([counts[update] for update in range(len(self.rows))], int)
+        return np.array([counts[update] for update in range(len(self.rows) + 1)], int)
+
+    @property
+    def unfinished_calls(self) -> int:
+        """The model calls in train mode that came after the last update."""
+        return sum(event["calls"] for event in self.of_kind("unfinished"))
 
     @property
     def early_end(self) -> str | None:
