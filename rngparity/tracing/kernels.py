@@ -134,7 +134,7 @@ class KernelCall:
                 return False
             if any(a.get(name) == 0 for name in ("dropout", "dropout_p")):
                 return False
-            if self.name == "native_dropout" and a["input"].numel() == 0:
+            if self.name == "native_dropout" and isinstance(size := a["input"].numel(), int) and not size:
                 return False
         return a.get("generator") is None or same_generator(a["generator"], default_generator(self.device))
 

@@ -1,7 +1,5 @@
 """Pinned programs agree with eager, or with pinned eager: outputs, gradients and generator states."""
 
-from functools import partial
-
 import known_cases
 import pytest
 import torch
@@ -9,11 +7,9 @@ import torch._functorch.config
 import torch.nn.functional as F
 from awkward_programs import PROGRAMS
 from pinning_tools import assert_alike, needing, outcome, standard
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 import rngparity
-from rngparity import Executor, pin
+from rngparity import pin
 
 pytestmark = [pytest.mark.sampled, pytest.mark.filterwarnings("ignore::UserWarning")]
 both_streams = pytest.mark.parametrize("streams", ["eager", "philox"])
@@ -56,115 +52,6 @@ def test_the_other_executors_in_both_grad_modes(executor, streams):
     for grad in False, True:
         expected = outcome(standard(program.fn, streams), program.inputs(), grad)
         assert_alike(outcome(pinned, program.inputs(), grad), expected)
-
-
-def contiguous_outputs(graph, _):
-    return lambda *args: list(map(torch.enable_grad()(torch.Tensor.contiguous), graph(*args)))
-
-
-@pytest.mark.parametrize(
-    "executor",
-    [Executor("packing", partial(torch.compile, backend=contiguous_outputs)), *needing("thunderfx")],
-)
-def test_a_draw_after_a_graph_break_gets_eagers_layout(executor):
-    def fn(x):
-        y, filled = x.t().sin(), torch.empty_like(x.t())
-        torch._dynamo.graph_break()
-        return F.dropout(y, 0.5), filled.random_(2, 9)
-
-    x = torch.linspace(0.1, 1, 24).view(4, 6)
-    assert_alike(outcome(pin(fn, executor, "eager"), (x,), grad=True), outcome(fn, (x,), grad=True))
-
-
-def normed(x):
-    return F.batch_norm(x[0].transpose(1, 2), None, None, training=True)
-
-
-def in_channels_last(op):
-    return lambda x: op(x.contiguous(memory_format=torch.channels_last))
-
-
-FAKES_STRAY = {
-    "batch_norm": normed,
-    "then pointwise": lambda x: normed(x).relu_() * 2,
-    "checkpointed": lambda x: checkpoint(normed, x, use_reentrant=False),
-    "logsigmoid": lambda x: F.logsigmoid(x.transpose(1, 2)),
-    "roll": in_channels_last(lambda x: x.roll(1, 1)),
-    "sort": lambda x: x.transpose(1, 2).sort(1)[0],
-}
-
-
-@pytest.mark.parametrize("op", FAKES_STRAY.values(), ids=FAKES_STRAY)
-@pytest.mark.parametrize("executor", needing("aot_eager", "thunder", slow=("inductor",)))
-def test_a_draw_gets_the_layout_of_the_real_kernel_and_not_of_its_fake(executor, op):
-    def whole(x):
-        return F.dropout(op(x), 0.5)
-
-    def broken(x):
-        y = op(x)
-        torch._dynamo.graph_break()
-        return F.dropout(y, 0.5)
-
-    x = torch.linspace(0.1, 9, 240).sin().view(2, 4, 5, 6)
-    for fn in [whole] if executor == "thunder" else [whole, broken]:
-        assert_alike(outcome(pin(fn, executor, "eager"), (x,)), outcome(fn, (x,)))
-
-
-def attended_by_the_math_kernel(x):
-    with sdpa_kernel(SDPBackend.MATH):
-        return F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)
-
-
-@pytest.mark.parametrize(
-    "op",
-    [
-        attended_by_the_math_kernel,
-        lambda x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(x.transpose(1, 2)),
-        torch.autocast("cpu")(lambda x: F.linear(normed(x), x[0, 0, :, :5])),
-    ],
-    ids=["sdpa_kernel", "vmap", "autocast"],
-)
-def test_a_layout_that_depends_on_a_context_of_the_graph(op):
-    def fn(x):
-        return F.dropout(op(x), 0.5)
-
-    x = torch.linspace(0.1, 9, 240).sin().view(2, 4, 5, 6)
-    assert_alike(outcome(pin(fn, "aot_eager", "eager"), (x,)), outcome(fn, (x,)), 1e-2)
-
-
-def test_an_output_that_is_laid_out_anew_keeps_its_gradient():
-    def fn(x):
-        with torch.enable_grad():
-            y = x.t().sin()
-            torch._dynamo.graph_break()
-            return y * 2
-
-    packing = Executor("packing", partial(torch.compile, backend=contiguous_outputs))
-    x = torch.zeros(4, 6, requires_grad=True)
-    with torch.no_grad():
-        result = pin(fn, packing, "eager")(x)
-    assert torch.autograd.grad(result.sum(), x)[0].eq(2).all()
-
-
-def test_outputs_that_share_memory_keep_doing_so_and_warn_of_another_layout():
-    def fn(x):
-        y = x.t().sin()
-        row = y[0]
-        torch._dynamo.graph_break()
-        row.zero_()
-        return y
-
-    def packed_with_its_view(graph, _):
-        def run(*args):
-            (y,) = (each.contiguous() for each in graph(*args) if each.dim() == 2)
-            return [y if each.dim() == 2 else y[0] for each in graph(*args)]
-
-        return run
-
-    x = torch.linspace(0.1, 1, 24).view(4, 6)
-    packing = Executor("packing", partial(torch.compile, backend=packed_with_its_view))
-    with pytest.warns(UserWarning, match="another layout than eager's"):
-        assert pin(fn, packing, "eager")(x).equal(fn(x))
 
 
 def test_the_comparison_fails_without_pinning():

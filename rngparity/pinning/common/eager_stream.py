@@ -44,7 +44,9 @@ def hint(size: Any) -> int:
         return size
     expression = size.node.expr
     known = size.node.hint
-    return int(known if known is not None else expression.subs(dict.fromkeys(expression.free_symbols, 2)))
+    if known is not None:
+        return int(known)
+    return max(2, int(expression.subs(dict.fromkeys(expression.free_symbols, 2))))
 
 
 def lead_of(tensor: Tensor) -> int:

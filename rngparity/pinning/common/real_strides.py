@@ -5,6 +5,7 @@ say, or a pad in channels last. Eager's numbers depend on them.
 """
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,16 +18,30 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from rngparity.compat.patches import replaced, shared
+from rngparity.generators import guard
 from rngparity.tracing.kernels import is_seeded, tensors_in
 
 
+def is_row_major(tensor: Tensor) -> bool:
+    """Stricter than `is_contiguous`, as kernels also heed the strides of dimensions of size one."""
+    return tensor.stride() == tuple(math.prod(tensor.shape[dim + 1 :]) for dim in range(tensor.dim()))
+
+
 def _may_stray(op: Any, arguments: Any) -> bool:
-    """Only for kernels that can be tried with no effect. The fakes of pointwise ones are right."""
+    """Only for kernels that make new tensors."""
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
-    if op.is_view or op._schema.is_mutable or is_seeded(op) or torch.Tag.pointwise in op.tags:
+    if op.is_view or ((op._schema.is_mutable or is_seeded(op)) and not op.__name__.startswith("rrelu")):
         return False
-    return not all(each.is_contiguous() for each in tensors_in(arguments))
+    return op.__name__.startswith("_fft") or not all(map(is_row_major, tensors_in(arguments)))
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    """At most two elements along each dimension, with the strides in the same order."""
+    shape, old = [min(size, 2) for size in tensor.shape], tensor.stride()
+    inner = ([size for size, other in zip(shape, old, strict=True) if 0 < other < own] for own in old)
+    strides = [math.prod(sizes) * (own > 0) for sizes, own in zip(inner, old, strict=True)]
+    return tensor.new_empty_strided(shape, strides)
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
@@ -53,6 +68,8 @@ class RealStrides(TorchDispatchMode):
         result = op(*args, **kwargs)
         if not tensors_in(result) or not _may_stray(op, (args, kwargs)):
             return result
+        if self._is_right_in_miniature(op, args, kwargs):
+            return result
         leaves, structure = tree_flatten(result)
         for position, form in enumerate(self._real_forms(op, args, kwargs)):
             fake = leaves[position]
@@ -61,11 +78,22 @@ class RealStrides(TorchDispatchMode):
                 self.corrections += 1
         return tree_unflatten(leaves, structure)
 
+    def _is_right_in_miniature(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """These ops' layouts do not depend on sizes. Compilers fuse them, so whole they may not fit."""
+        if torch.Tag.pointwise not in op.tags and torch.Tag.reduction not in op.tags:
+            return False
+        args, kwargs = tree_map_only(Tensor, _miniature, (args, kwargs))
+        fakes = [_form(each) for each in tensors_in(op(*args, **kwargs))]
+        return all(
+            real == fake for real, fake in zip(self._real_forms(op, args, kwargs), fakes, strict=False)
+        )
+
     def _real_forms(self, op: Any, args: Any, kwargs: Any) -> list[Any]:
         call = repr((op, tree_map_only(Tensor, _form, (args, kwargs))))
         if call not in self._tried:
             self._tried[call] = []
-            with _disable_current_modes(), suppress(RuntimeError):  # it refuses zeros, or memory is short
+            # It may refuse zeros, or memory may be short.
+            with _disable_current_modes(), guard(None), suppress(RuntimeError):
                 args, kwargs = tree_map_only(Tensor, _zeros_like, (args, kwargs))
                 results = tree_leaves(op(*args, **kwargs))
                 self._tried[call] = [_form(each) if isinstance(each, Tensor) else None for each in results]

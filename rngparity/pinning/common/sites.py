@@ -32,7 +32,7 @@ from rngparity.pinning.common.shards import (
     refuse_dtensor_factory,
     whole_shape,
 )
-from rngparity.tracing.catalogue import ATTENTIONS, Given, name_of
+from rngparity.tracing.catalogue import ATTENTIONS, RNNS, Given, name_of
 from rngparity.tracing.decompositions import own_source
 from rngparity.tracing.flow import is_distributed
 from rngparity.tracing.kernels import DrawMode, KernelCall, OutOfSight
@@ -219,6 +219,8 @@ class PinnedSite:
         args, kwargs = tree_unflatten([copies.get(id(leaf), leaf) for leaf in given], structure)
         with EagerDraws(state, self.device) as mode:
             result = self.function(*args, **kwargs)
+        if self.op in RNNS and mode.state is state:
+            raise Unpinnable("torch's decomposition of it has no dropout; leave allow_rnn off")
         if self.writes and (copy := copies.get(id(given[0]), given[0])) is not given[0]:
             given[0].copy_(copy)
             result = tree_map(lambda leaf: given[0] if leaf is copy else leaf, result)

@@ -39,7 +39,7 @@ _COMPILED_AND_CHECKPOINTED = (
     "Leave that part uncompiled, or pin it in the place of torch.compile"
 )
 _SHARED_IN_ANOTHER_LAYOUT = (
-    "at a graph break, the executor gave a tensor another layout than eager's, and a copy would part it from "
+    "the executor gave a graph's output another layout than eager's, and a copy would part it from "
     "its views. A later draw on it may not get eager's numbers: make it contiguous, or pin with "
     "streams='philox'"
 )

@@ -120,7 +120,7 @@ class PinnedGraph:
         op, device, first = name_of(node.target), _device(node), _first_draw(node)
         returns_operand = any(t is example(node) for t in tensors_in(example_arguments(node))[:1])
         writes = returns_operand or (op.endswith("_") and not op.endswith("__"))
-        layouts = () if bodies_of(node) else eager_layouts((node.args, node.kwargs))
+        layouts = () if bodies_of(node) else eager_layouts(node)
         draws = range(self.draws, self.draws + count)
         site = PinnedSite(op, function_of(node), line_of(first), self.streams, device, draws, layouts, writes)
         self.draws += count
