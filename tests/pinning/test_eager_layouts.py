@@ -55,6 +55,11 @@ FAKES_STRAY = {
         x[0, :, None, :2, :2],
     ),
     "power": in_channels_last(lambda x: 2**x),
+    "mT": lambda x: x.mT,
+    "silu": lambda x: F.silu(x.transpose(1, 2)),
+    "tril": lambda x: x.transpose(1, 2).tril(),
+    "to": lambda x: (x.mT > 0).float().to(torch.float64).squeeze(),
+    "avg_pool1d": lambda x: F.avg_pool1d(x[0].mT, 2),
     "sort": lambda x: x.transpose(1, 2).sort(1)[0],
 }
 
@@ -148,6 +153,10 @@ ONLY_UNDER_DYNAMO = {
     "transpose_": lambda x: padded(x).transpose_(2, 3),
     "rrelu": in_channels_last(partial(F.rrelu, training=True)),
     "max_pool1d": lambda x: F.max_pool1d(x[0].transpose(1, 2), 2),
+    "reshape": lambda x: F.interpolate(padded(x[:1]).reshape(1, 4, 7, 8), scale_factor=2),
+    "constant pad": lambda x: F.pad(
+        x[:, :, 0, 0].contiguous().view(2, 1, 4, 1).transpose(1, 2), (1, 1, 1, 1)
+    ),
     "fft": lambda x: torch.fft.fft(x, dim=1).real,
 }
 
@@ -169,6 +178,12 @@ def test_a_layout_that_cannot_be_followed_warns_until_the_tensor_is_made_contigu
         pin(fn, "aot_eager", "eager")(X, lambda y: y)
     mended = partial(fn, prepare=lambda y: y.contiguous())
     assert_alike(outcome(pin(mended, "aot_eager", "eager"), (X,)), outcome(mended, (X,)))
+
+
+@pytest.mark.needs("thunder")
+def test_so_does_one_that_depends_on_gradients_under_thunder():
+    with pytest.warns(UserWarning, match="cannot be followed through max_pool1d"):
+        pin(lambda x: F.dropout(F.max_pool1d(x[0].mT, 2), 0.5), "thunder", "eager")(X)
 
 
 @pytest.mark.parametrize("restride", ["t_()", "unsqueeze_(0)"])

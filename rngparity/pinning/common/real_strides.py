@@ -6,6 +6,7 @@ say, or a pad in channels last. Eager's numbers depend on them.
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,6 +21,16 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from rngparity.compat.patches import replaced, shared
 from rngparity.generators import guard
 from rngparity.tracing.kernels import is_seeded, tensors_in
+
+_RESHAPES = torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default
+
+
+def warn_of_lost_layout(op: str) -> None:
+    warnings.warn(
+        f"eager's memory layout cannot be followed through {op}, so a later draw may not get eager's "
+        "numbers: make that call's tensors contiguous, or pin with streams='philox'",
+        stacklevel=1,
+    )
 
 
 def is_row_major(tensor: Tensor) -> bool:
@@ -56,16 +67,24 @@ def _zeros_like(fake: Tensor) -> Tensor:
 
 
 class RealStrides(TorchDispatchMode):
-    """It tries each doubtful kernel once, on zeros. `corrections` counts the results that it has changed."""
+    """It tries each doubtful kernel once, on zeros.
+
+    Attributes:
+        calls: The ops that have given tensors.
+        corrections: The results that it has changed.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.corrections = 0
+        self.calls = self.corrections = 0
         self._tried: dict[str, list[Any]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
+        self.calls += bool(tensors_in(result))
+        if op in _RESHAPES:
+            return self._as_really_viewed(args[0], result)
         if not tensors_in(result) or not _may_stray(op, (args, kwargs)):
             return result
         if self._is_right_in_miniature(op, args, kwargs):
@@ -77,6 +96,13 @@ class RealStrides(TorchDispatchMode):
                 leaves[position] = fake.new_empty_strided(*form[:2])
                 self.corrections += 1
         return tree_unflatten(leaves, structure)
+
+    def _as_really_viewed(self, base: Tensor, view: Tensor) -> Tensor:
+        """A fake view gives dimensions of size one other strides. A meta tensor's is the real one."""
+        with _disable_current_modes():
+            strides = torch.empty_strided(base.shape, base.stride(), device="meta").view(view.shape).stride()
+        self.corrections += strides != view.stride()
+        return view.as_strided(view.shape, strides)
 
     def _is_right_in_miniature(self, op: Any, args: Any, kwargs: Any) -> bool:
         """These ops' layouts do not depend on sizes. Compilers fuse them, so whole they may not fit."""

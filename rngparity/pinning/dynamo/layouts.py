@@ -1,6 +1,5 @@
 """The layouts that eager gives the tensors of a Dynamo graph, whose example values may have others."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,9 +9,14 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from rngparity.pinning.common.eager_stream import Layout, empty_at, hint, layout_of
-from rngparity.pinning.common.real_strides import RealStrides, fakes_with_real_strides, is_row_major
+from rngparity.pinning.common.real_strides import (
+    RealStrides,
+    fakes_with_real_strides,
+    is_row_major,
+    warn_of_lost_layout,
+)
 from rngparity.pinning.common.sites import Layouts, has_layout, layouts_of
-from rngparity.tracing.catalogue import name_of
+from rngparity.tracing.catalogue import ATTENTIONS, name_of
 from rngparity.tracing.fx_graphs import (
     bodies_of,
     count_draws,
@@ -29,10 +33,6 @@ _CORRECTIONS = (
 )
 _RUN_ONCE = "tag_activation_checkpoint", "autograd_function_apply", "cond"
 _RESTRIDES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"
-_LOST = (
-    "eager's memory layout cannot be followed through {op}, so a later draw may not get eager's "
-    "numbers: make that call's tensors contiguous, or pin with streams='philox'"
-)
 
 
 def note_eager_layouts(module: fx.GraphModule) -> None:
@@ -41,7 +41,7 @@ def note_eager_layouts(module: fx.GraphModule) -> None:
         replay = _Replay(mode)
         replay.follow(module, ())
     for name in dict.fromkeys(name_of(node.target) for node in replay.culprits):
-        warnings.warn(_LOST.format(op="vmap" if name == "_add_batch_dim" else name), stacklevel=1)
+        warn_of_lost_layout("vmap" if name == "_add_batch_dim" else name)
 
 
 def eager_layouts(node: fx.Node) -> Layouts:
@@ -160,15 +160,17 @@ class _Replay:
         return first if list(map(_form, first)) == list(map(_form, second)) else None
 
     def _of_call(self, node: fx.Node, args: Any, kwargs: Any, is_in_doubt: bool) -> list[Tensor] | None:
-        operands, name = tensors_in((args, kwargs)), name_of(node.target)
+        operands, name, mode = tensors_in((args, kwargs)), name_of(node.target), self._mode
         if not all(map(has_layout, operands + tensors_in(example(node)))):
             return None
         if is_in_doubt or "fft" in name or "stft" in name or not all(map(is_row_major, operands)):
             for given in (args, kwargs), tree_map_only(Tensor, _as_under_autocast, (args, kwargs)):
                 with suppress(Exception):  # it needs the data, or a context such as autocast
-                    before, result = self._mode.corrections, function_of(node)(*given[0], **given[1])
-                    # Otherwise the example knows better, as it was made inside the graph's contexts.
-                    return tensors_in(result) if is_in_doubt or self._mode.corrections > before else None
+                    mode.calls = mode.corrections = 0
+                    result = function_of(node)(*given[0], **given[1])
+                    # A composite's example knows better, as it chose its kernels inside the graph's contexts.
+                    is_kernel = mode.calls == 1 and name not in ATTENTIONS
+                    return tensors_in(result) if is_in_doubt or is_kernel or mode.corrections else None
         return None
 
 

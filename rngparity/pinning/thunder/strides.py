@@ -20,8 +20,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rngparity.core.portable import uniform_like
 from rngparity.pinning.common.eager_stream import empty_at, lead_of
-from rngparity.pinning.common.real_strides import fakes_with_real_strides
+from rngparity.pinning.common.real_strides import fakes_with_real_strides, warn_of_lost_layout
 from rngparity.pinning.common.sites import Layouts, layouts_of
+from rngparity.tracing.kernels import tensors_in
 from rngparity.tracing.thunder_traces import Symbol
 
 
@@ -41,6 +42,9 @@ def _functions() -> dict[Any, list[Callable[..., Any]]]:
         prims.randn: torch.randn,
         prims.randint: torch.randint,
         thunder.torch.exponential: lambda a, rate=1, generator=None: torch.empty_like(a).exponential_(rate),
+        prims.transpose: torch.permute,
+        prims.squeeze: torch.squeeze,
+        prims.convert_element_type: Tensor.to,
         prims.update_aliases: tuple,
         prims.shallow_copy: lambda a: a,
     }
@@ -52,8 +56,12 @@ def torch_functions(symbol: Symbol) -> list[Callable[..., Any]]:
     """The torch functions that Thunder takes this symbol for."""
     if functions := _functions().get(symbol.sym.id):
         return functions
-    namesake = getattr(torch, symbol.sym.name, None)  # Thunder's table has dispatchers for `add` and its like
-    return [namesake] if symbol.sym.id == f"torch.{symbol.sym.name}" and callable(namesake) else []
+    # Thunder's table has dispatchers in the place of `add`, `silu` and their like.
+    for home in torch, torch.nn.functional:
+        namesake = getattr(home, symbol.sym.name, None)
+        if symbol.sym.id == f"{home.__name__}.{symbol.sym.name}" and callable(namesake):
+            return [namesake]
+    return []
 
 
 def to_torch(value: Any) -> Any:
@@ -76,12 +84,16 @@ def fakes(tree: Any, known: Mapping[str, Any] | None = None) -> Any:
 
 
 def _spellings(symbol: Symbol, values: Mapping[str, Any]) -> list[tuple[Any, Any]]:
-    """Thunder passes by position what torch may take only by name, as `sort` does `stable`."""
+    """Thunder passes by position what torch may take only by name, as `sort` does `stable`.
+
+    It also passes None for options of its own, as `tril` does `fill_value`.
+    """
     args, kwargs = fakes((symbol.args, symbol.kwargs), values)
+    spellings = [(args, kwargs)]
     names = list(inspect.signature(symbol.sym.meta).parameters) if symbol.sym.meta else []
-    if len(names) < len(args):
-        return [(args, kwargs)]
-    return [(args, kwargs), (args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs)]
+    if len(names) >= len(args):
+        spellings.append((args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs))
+    return spellings + [(a, {name: v for name, v in k.items() if v is not None}) for a, k in spellings]
 
 
 def _run(symbol: Symbol, values: dict[str, Any]) -> None:
@@ -96,6 +108,15 @@ def _run(symbol: Symbol, values: dict[str, Any]) -> None:
                 return
     for part in symbol.subsymbols:
         _run(part, values)
+
+
+def _is_lost(symbol: Symbol, values: Mapping[str, Any]) -> bool:
+    """Whether eager may lay out its results otherwise. Unknown ones are taken to be contiguous."""
+    results = [values.get(proxy.name) for proxy in symbol.flat_outs if isinstance(proxy, TensorProxy)]
+    if symbol.sym.name == "max_pool1d":  # on the CPU its kernel depends on whether a gradient is needed
+        return any(each is not None and each.is_cpu and not each.is_contiguous() for each in results)
+    operands = tensors_in([values.get(proxy.name) for proxy in symbol.flat_proxy_args])
+    return any(each is None for each in results) and not all(map(Tensor.is_contiguous, operands))
 
 
 class LayoutTable:
@@ -114,10 +135,19 @@ class LayoutTable:
                 pairs = zip(forms, strides, strict=True)
                 inputs = [empty_at(lead, shape, steps, **kind) for (shape, kind), (steps, lead) in pairs]
                 values = dict(zip(self._inputs, inputs, strict=True))
-                for symbol in self._symbols:
-                    _run(symbol, values)
+                self._follow(values)
                 found = [layouts_of(*fakes((draw.args, draw.kwargs), values)) for draw in self._draws]
             for known, layouts in zip(self.layouts, found, strict=True):
                 known.append(layouts)
             self._choices[strides] = len(self._choices)
         return self._choices[strides]
+
+    def _follow(self, values: dict[str, Any]) -> None:
+        lost: dict[str, str] = {}  # each proxy whose layout is unknown, with the op that is to blame
+        for symbol in self._symbols:
+            _run(symbol, values)
+            culprit = next((lost[proxy.name] for proxy in symbol.flat_proxy_args if proxy.name in lost), None)
+            if culprit and any(symbol is draw for draw in self._draws):
+                warn_of_lost_layout(culprit)
+            if symbol.sym.name != "contiguous" and (culprit or _is_lost(symbol, values)):
+                lost |= {proxy.name: culprit or symbol.sym.name for proxy in symbol.flat_proxy_outs}
