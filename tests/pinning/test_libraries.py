@@ -54,6 +54,7 @@ def test_trainer_with_eagers_streams_trains_evaluates_and_saves(tmp_path):
     alike(loaded.state_dict(), fast.state_dict())
 
 
+@pytest.mark.rest
 def test_trainer_with_philox_streams_resumes_with_checkpointing(tmp_path):
     whole = train(pin(gpt2(), "eager", "philox"), tmp_path / "whole")
     fast = pin(gpt2(), "aot_eager", "philox")

@@ -152,6 +152,7 @@ def test_generating_is_repeatable_and_leaves_the_generator_alone():
         assert examples(programs(), 5, seed=1) == first != examples(programs(), 5, seed=2)
 
 
+@pytest.mark.rest
 def test_hypothesis_shrinks_to_two_draws_and_what_the_fault_needs():
     program = hypothesis.find(programs(), lambda p: {"inner_sum", "outer_sum"} <= ops_of(p), settings=QUICK)
     assert len(program.steps) <= 6 and len(program.draws) == 2

@@ -79,6 +79,7 @@ def test_a_draw_on_a_shard_that_is_a_plain_tensor_is_no_pass(position, expected)
     assert verdicts(report) == {"eager": {"ranks": expected}}, str(report)
 
 
+@pytest.mark.rest
 def test_shards_with_the_same_numbers_are_found_and_mended():
     x = distribute_tensor(torch.rand(7, 30) + 1, square(), [Replicate(), Shard(0)])
     report = check(noisy, x, executors=["aot_eager"])

@@ -128,6 +128,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.rest
 def test_spawned_ranks_are_recorded(folder):
     (folder / "job.py").write_text(SPAWNING)
     for name, words in ("a", []), ("b", ["fork", "stray"]):

@@ -62,6 +62,7 @@ BROKEN = """
 """
 
 
+@pytest.mark.rest
 def test_a_new_fault_turns_the_run_red_under_xdist(project):
     """`unused_draw` has a known fault of `eager` under aot_eager. This one has another cause."""
     project.write("broken.py", BROKEN)
@@ -110,6 +111,7 @@ def test_a_cut_that_changes_a_stream_is_found_among_many_programs_and_shrunk(tmp
 
 
 @pytest.mark.needs("nvfuser_direct")
+@pytest.mark.rest
 def test_the_suite_fails_unless_some_program_was_cut_differently(project):
     project.write(
         "one_kernel.py",
