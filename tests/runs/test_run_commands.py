@@ -1,12 +1,14 @@
 """`rngparity record`, `diff` and `audit`, on scripts that know nothing of them."""
 
 import json
+import multiprocessing
 import os
 import shlex
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -150,9 +152,14 @@ def forked(target):
     torch.multiprocessing.start_processes(on_one_thread, start_method="fork")
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="autograd's threads for the GPU forbid a fork")
 def test_spawning_that_is_not_the_one_run(plain, tmp_path):
+    """In a new process, since an earlier test's fake devices may have given autograd such threads too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(fork_beside_the_run, plain, tmp_path).result()
+
+
+def fork_beside_the_run(plain, tmp_path):
     with rngparity.record(tmp_path / "helped"):
         forked(lambda: None)
         forked(lambda: Run().record(tmp_path / "own", 2))
