@@ -25,7 +25,7 @@ NAMES = {
         overrides._get_current_function_mode overrides._pop_mode_temporarily
         _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor
         nn.modules.module._has_any_global_hook amp.GradScaler._unscale_grads_
-        amp.GradScaler._maybe_opt_step
+        amp.GradScaler._maybe_opt_step ops.aten._unsafe_view.default
         autograd.Function._register_hook
         autograd.graph.Node._input_metadata utils.data.dataloader._BaseDataLoaderIter""",
     "torch._C": """DisableTorchFunction DispatchKey.CompositeImplicitAutograd _DisableFuncTorch
@@ -88,6 +88,7 @@ NAMES = {
     "thunder.core.jit_ext": """_general_jit_lookaside_map ensure_recursive_proxies general_jit_lookaside
         interpreter_needs_wrap""",
     "thunder.core.prims": """OpTags.AUTO_REGISTERED OpTags.DONT_DCE OpTags.IN_PLACE PrimIDs clone copy_
+        convert_element_type squeeze transpose
         get_grad make_prim put_grad python_return randint randn shallow_copy uniform update_aliases""",
     "thunder.core.proxies": "IntegerProxy NumberProxy Proxy TensorProxy variableify",
     "thunder.executors": "torch_compile.torch_compile_ex._implmap torchex.ex",

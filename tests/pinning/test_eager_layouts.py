@@ -172,7 +172,7 @@ def test_the_layout_is_followed_through(op):
 
 def test_a_layout_that_cannot_be_followed_warns_until_the_tensor_is_made_contiguous():
     def fn(x, prepare):
-        return F.dropout(torch.vmap(torch.sin)(prepare(padded(x))), 0.5)
+        return F.dropout(torch.vmap(torch.sin)(prepare(normed(x))), 0.5)
 
     with pytest.warns(UserWarning, match="cannot be followed through vmap"):
         pin(fn, "aot_eager", "eager")(X, lambda y: y)

@@ -19,7 +19,7 @@ from rngparity.pinning.common.rows.following import is_watching
 from rngparity.pinning.common.sites import Layouts
 from rngparity.pinning.dynamo.compiled_graphs import CompiledGraph
 from rngparity.pinning.dynamo.graphs import PinnedGraph, guard_alignments
-from rngparity.pinning.dynamo.layouts import corrected_layouts, eager_layouts, note_eager_layouts
+from rngparity.pinning.dynamo.layouts import eager_layouts, note_eager_layouts
 from rngparity.pinning.dynamo.row_plans import Planner
 from rngparity.pinning.dynamo.settings import refuse_seeding
 from rngparity.pinning.dynamo.single_graphs import function_wholly_in
@@ -127,8 +127,7 @@ class PinningBackend:
         if self.streams == "eager":
             guard_alignments(module)
             note_eager_layouts(module)
-            # A whole function is the usual case, and is spared a look at each output in each call.
-            layouts = (corrected_layouts if whole_of else eager_layouts)(module.graph.output_node())
+            layouts = eager_layouts(module.graph.output_node())
         pinned = PinnedGraph(module, self.streams, fake_state)
         compile_graph = self.inner
         if options:

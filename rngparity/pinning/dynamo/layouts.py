@@ -28,15 +28,13 @@ from rngparity.tracing.fx_graphs import (
 )
 from rngparity.tracing.kernels import tensors_in
 
-_CORRECTIONS = (
-    "rngparity_eager_layouts"  # in a node's meta: by leaf of its arguments, where examples are wrong
-)
+_CORRECTIONS = "rngparity_eager_layouts"  # in a node's meta, for its arguments whose examples are wrong
 _RUN_ONCE = "tag_activation_checkpoint", "autograd_function_apply", "cond"
 _RESTRIDES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"
 
 
 def note_eager_layouts(module: fx.GraphModule) -> None:
-    """Call this before the functions below, and before the graph is copied."""
+    """Call this before `eager_layouts`, and before the graph is copied."""
     with fakes_with_real_strides() as mode:
         replay = _Replay(mode)
         replay.follow(module, ())
@@ -47,13 +45,7 @@ def note_eager_layouts(module: fx.GraphModule) -> None:
 def eager_layouts(node: fx.Node) -> Layouts:
     """One for each leaf of the arguments of a draw, or of the graph's output."""
     own = layouts_of(*example_arguments(node))
-    return [new or old for new, old in zip(corrected_layouts(node), own, strict=False)] or own
-
-
-def corrected_layouts(node: fx.Node) -> Layouts:
-    """Only those that the example values lack. It is empty if there are none."""
-    layouts: Layouts = node.meta.get(_CORRECTIONS, ())
-    return layouts
+    return [new or old for new, old in zip(node.meta.get(_CORRECTIONS, own), own, strict=False)]
 
 
 def _lead(tensor: Tensor) -> int:
