@@ -88,7 +88,7 @@ NAMES = {
     "thunder.core.jit_ext": """_general_jit_lookaside_map ensure_recursive_proxies general_jit_lookaside
         interpreter_needs_wrap""",
     "thunder.core.prims": """OpTags.AUTO_REGISTERED OpTags.DONT_DCE OpTags.IN_PLACE PrimIDs clone copy_
-        convert_element_type squeeze transpose
+        convert_element_type convolution linear matmul squeeze transpose
         get_grad make_prim put_grad python_return randint randn shallow_copy uniform update_aliases""",
     "thunder.core.proxies": "IntegerProxy NumberProxy Proxy TensorProxy variableify",
     "thunder.executors": "torch_compile.torch_compile_ex._implmap torchex.ex",

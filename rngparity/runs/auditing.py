@@ -182,23 +182,25 @@ def _where_seeded(rank: RankRecord, generator: str) -> str:
 
 
 def _repeated_seeds(rank: RankRecord, notes: list[str]) -> Iterator[AuditFinding]:
-    """Batches that are made from one seed, though their draws leave the generator in other states."""
-    mend = "seed once before training, or from the step and the sample"
+    """Batches that follow one seed, where no step's state on entry shows it."""
+    found: dict[str, bool] = defaultdict(bool)  # whether each is certain
     for event in rank.of_kind("same_seed"):
         name, step = GENERATORS.get(event["generator"], event["generator"]), event["step"] + rank.first_step
-        message = f"in step {step}, a batch is made after the same seed of {name} as the one before"
-        message += _where_seeded(rank, event["generator"])
-        if event["is_restored"]:  # nothing shows whether it was drawn from meanwhile
-            notes.append(f"The state is put back, but {message}. If that makes noise, {mend}.")
-        else:
-            yield AuditFinding(Sharing.STEPS, message, mend)
+        message = f"in step {step}, a batch follows the same seed of {name} as the one before"
+        found[message + _where_seeded(rank, event["generator"])] |= event["is_certain"]
     datasets = {epoch["iterator"]: epoch["dataset"] for epoch in rank.of_kind("epoch")}
-    events = (each for each in rank.of_kind("worker_same_seed") if each["iterator"] in datasets)
-    for dataset, generator in sorted({(datasets[each["iterator"]], each["generator"]) for each in events}):
-        name = GENERATORS.get(generator, generator)
-        yield AuditFinding(
-            Sharing.STEPS, f"the workers of {dataset} give {name} the same seed in each batch", mend
-        )
+    for event in rank.of_kind("worker_same_seed"):
+        if dataset := datasets.get(event["iterator"]):
+            name = GENERATORS.get(event["generator"], event["generator"])
+            found[f"in the workers of {dataset}, each batch gives {name} the same seed"] |= event[
+                "is_certain"
+            ]
+    mend = "seed once before training, or from the step and the sample"
+    for message, is_certain in found.items():
+        if is_certain:
+            yield AuditFinding(Sharing.STEPS, message, mend)
+        else:
+            notes.append(f"{message[0].upper()}{message[1:]}. If that seed makes the batch's noise, {mend}.")
 
 
 def _repeated_passes(rank: RankRecord) -> Iterator[AuditFinding]:

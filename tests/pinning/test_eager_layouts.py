@@ -157,6 +157,7 @@ ONLY_UNDER_DYNAMO = {
     "constant pad": lambda x: F.pad(
         x[:, :, 0, 0].contiguous().view(2, 1, 4, 1).transpose(1, 2), (1, 1, 1, 1)
     ),
+    "with indices": lambda x: F.max_pool1d(x[0].transpose(1, 2), 2, return_indices=True)[0],
     "fft": lambda x: torch.fft.fft(x, dim=1).real,
 }
 
@@ -184,6 +185,14 @@ def test_a_layout_that_cannot_be_followed_warns_until_the_tensor_is_made_contigu
 def test_so_does_one_that_depends_on_gradients_under_thunder():
     with pytest.warns(UserWarning, match="cannot be followed through max_pool1d"):
         pin(lambda x: F.dropout(F.max_pool1d(x[0].mT, 2), 0.5), "thunder", "eager")(X)
+
+
+@pytest.mark.needs("thunder")
+def test_a_convolution_under_thunders_autocast():
+    layers = torch.nn.Conv2d(4, 4, 3), torch.nn.Dropout(), torch.nn.Linear(4, 4), torch.nn.Dropout()
+    model, x = torch.nn.Sequential(*layers), X.contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu"):
+        assert_alike(outcome(pin(model, "thunder", "eager"), (x,)), outcome(model, (x,)), 3e-2)
 
 
 @pytest.mark.parametrize("restride", ["t_()", "unsqueeze_(0)"])

@@ -294,10 +294,23 @@ def seeded_noise(kind, seed, x):
 
 
 @pytest.mark.parametrize("kind", NOISES)
-def test_one_seed_for_batches_of_other_lengths(tmp_path, kind):
-    Augmenting(lambda x, step, _: seeded_noise(kind, 1, x[: step + 1])).record(tmp_path)
-    (finding,) = rngparity.audit(tmp_path).findings
-    assert finding.cause == "steps" and "in step 1" in finding.message and __file__ in finding.message
+@pytest.mark.parametrize(("lengths", "is_ok"), [(8, True), (3, False)])
+def test_one_seed_for_batches_of_other_lengths_is_certain_once_a_length_recurs(
+    tmp_path, kind, lengths, is_ok
+):
+    Augmenting(lambda x, step, _: seeded_noise(kind, 1, x[: step % lengths + 1])).record(tmp_path)
+    result = rngparity.audit(tmp_path)
+    assert result.ok == is_ok and "the same seed" in str(result) and __file__ in str(result)
+
+
+@pytest.mark.parametrize("kind", NOISES)
+def test_a_fixed_draw_before_fresh_noise(tmp_path, kind):
+    def noisy(x, *_):
+        with rngparity.guard(None):
+            x = seeded_noise(kind, 1, x)
+        return x + NOISES[kind](x)
+
+    assert causes(Augmenting(noisy).record(tmp_path)) == []
 
 
 @pytest.mark.parametrize("kind", NOISES)
@@ -315,7 +328,7 @@ def test_a_seed_after_which_the_state_is_put_back(tmp_path, kind, stride):
             return seeded_noise(kind, 1 + stride * step, x)
 
     result = rngparity.audit(Augmenting(noisy).record(tmp_path))
-    assert result.ok and ("The state is put back" in str(result)) == (stride == 0)
+    assert result.ok and ("If that seed makes" in str(result)) == (stride == 0)
 
 
 class Reseeding(Dataset):

@@ -98,6 +98,15 @@ def test_nor_is_a_loop_that_skips_them_itself(plain, tmp_path, passes, expected)
     assert verdict(plain, tmp_path) == expected
 
 
+def test_passes_with_which_both_runs_end_are_no_stall(tmp_path):
+    for steps in 5, 8:
+        with rngparity.record(tmp_path / str(steps)):
+            run = Run().train(steps)
+            for step in range(3):
+                run.loss(*batch_of(step))
+    assert verdict(tmp_path / "5", tmp_path / "8") == ("identical", None)
+
+
 def test_a_resume_just_after_a_skipped_step(tmp_path):
     whole = Scaling(False, 64.0).record(tmp_path / "a", at=OVERFLOW)
     rest = Scaling(False, 64.0).train(4, at=OVERFLOW).record(tmp_path / "b", start=4, at=OVERFLOW)

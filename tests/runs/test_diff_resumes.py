@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from training_runs import Net, Run, batch_of, verdict
+from training_runs import Net, Run, batch_of, nudge, verdict
 
 import rngparity
 
@@ -32,8 +32,11 @@ def test_a_validation_pass_that_moves_the_running_statistics(tmp_path):
     assert verdict(normed().record(tmp_path / "a"), normed().record(tmp_path / "b", at=at)) == ("weights", 4)
 
 
-def test_a_checkpoint_does_not_round_the_weights(tmp_path):
+def test_a_checkpoint_may_round_only_the_last_places_of_the_weights(tmp_path):
     whole, rest = Run(in_bfloat16).record(tmp_path / "a"), Run(in_bfloat16).train(5)
+    nudge(rest)
+    assert verdict(whole, rest.record(tmp_path / "rounded", start=5)) == ("rounding", None)
+    rest = Run(in_bfloat16).train(5)
     rest.model.second.bias.data[0] += 2e-6
     assert verdict(whole, rest.record(tmp_path / "b", start=5)) == ("weights", 5)
 
@@ -97,3 +100,21 @@ def test_a_resume_that_has_only_the_second_of_two_models(tmp_path):
     with rngparity.record(tmp_path / "b"):
         rest.train(range(5, 8))
     assert verdict(tmp_path / "a", tmp_path / "b") == ("weights", 5)
+
+
+def test_a_second_optimizer_that_starts_later_is_no_resume(tmp_path):
+    for name, start in ("a", 6), ("b", 3):
+        pair = Pair()
+        with rngparity.record(tmp_path / name):
+            for step in range(8):
+                for run in pair.runs[: 1 + (step >= start)]:
+                    run.step(step)
+    assert "steps 0 to 2 are identical" in str(rngparity.diff(tmp_path / "a", tmp_path / "b"))
+
+
+def test_a_second_call_finds_the_first_ones_rounding_in_the_buffers(tmp_path):
+    for name, wrap in ("a", in_bfloat16), ("b", lambda model: model):
+        run = Run(wrap, activation=nn.BatchNorm1d(16, affine=False))
+        run.loss = lambda x, y, run=run: F.mse_loss((run.forward(x) + run.forward(x.flip(1))).float(), y)
+        run.record(tmp_path / name, 2)
+    assert verdict(tmp_path / "a", tmp_path / "b") == ("rounding", None)

@@ -109,10 +109,10 @@ class RealStrides(TorchDispatchMode):
         if torch.Tag.pointwise not in op.tags and torch.Tag.reduction not in op.tags:
             return False
         args, kwargs = tree_map_only(Tensor, _miniature, (args, kwargs))
-        fakes = [_form(each) for each in tensors_in(op(*args, **kwargs))]
-        return all(
-            real == fake for real, fake in zip(self._real_forms(op, args, kwargs), fakes, strict=False)
-        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as of a variance of too few elements
+            fakes, reals = tensors_in(op(*args, **kwargs)), self._real_forms(op, args, kwargs)
+        return all(real == _form(fake) for real, fake in zip(reals, fakes, strict=False))
 
     def _real_forms(self, op: Any, args: Any, kwargs: Any) -> list[Any]:
         call = repr((op, tree_map_only(Tensor, _form, (args, kwargs))))

@@ -126,7 +126,7 @@ class PinningBackend:
         layouts: Layouts = ()
         if self.streams == "eager":
             guard_alignments(module)
-            note_eager_layouts(module)
+            note_eager_layouts(module, ends_in_break=whole_of is None)
             layouts = eager_layouts(module.graph.output_node())
         pinned = PinnedGraph(module, self.streams, fake_state)
         compile_graph = self.inner

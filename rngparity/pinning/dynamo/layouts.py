@@ -33,10 +33,10 @@ _RUN_ONCE = "tag_activation_checkpoint", "autograd_function_apply", "cond"
 _RESTRIDES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"
 
 
-def note_eager_layouts(module: fx.GraphModule) -> None:
+def note_eager_layouts(module: fx.GraphModule, *, ends_in_break: bool) -> None:
     """Call this before `eager_layouts`, and before the graph is copied."""
     with fakes_with_real_strides() as mode:
-        replay = _Replay(mode)
+        replay = _Replay(mode, module.graph.output_node() if ends_in_break else None)
         replay.follow(module, ())
     for name in dict.fromkeys(name_of(node.target) for node in replay.culprits):
         warn_of_lost_layout("vmap" if name == "_add_batch_dim" else name)
@@ -93,12 +93,12 @@ class _Replay:
     """Runs a graph again wherever strides are in doubt.
 
     Attributes:
-        culprits: The calls that could not be followed, and on which a draw or an output depends.
+        culprits: The calls that could not be followed, and on which a draw or `followed_output` depends.
     """
 
-    def __init__(self, mode: RealStrides) -> None:
+    def __init__(self, mode: RealStrides, followed_output: fx.Node | None) -> None:
         self.culprits: list[fx.Node] = []
-        self._mode = mode
+        self._mode, self._followed_output = mode, followed_output
         self._lost: dict[fx.Node, fx.Node] = {}  # each node whose layout is unknown, with its culprit
         self._outdated: set[int] = set()  # the examples that Dynamo has since given other strides in place
 
@@ -115,7 +115,7 @@ class _Replay:
             culprit = next(filter(None, map(self._lost.get, node.all_input_nodes)), None)
             if culprit is not None and name_of(node.target) != "contiguous":
                 self._lost[node] = culprit
-                self.culprits += [culprit] * (node.op == "output" or count_draws(node) > 0)
+                self.culprits += [culprit] * (node is self._followed_output or count_draws(node) > 0)
             if node not in values:
                 values[node] = self._value_of(node, *arguments)
         return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
@@ -126,7 +126,7 @@ class _Replay:
             return expected
         if name.endswith("_") and not name.endswith("__") and name not in _RESTRIDES:
             return args[0] if args and example(node) is example_arguments(node)[0][0] else expected
-        if name == "max_pool1d" and example(node).is_cpu and not example(node).requires_grad:
+        if name == "max_pool1d" and has_layout(own := example(node)) and own.is_cpu and not own.requires_grad:
             return expected.contiguous()  # there it has a kernel of its own, which fake tensors never reach
         is_outdated = any(id(each) in self._outdated for each in tensors_in(example(node)))
         is_in_doubt = _CORRECTIONS in node.meta or is_outdated

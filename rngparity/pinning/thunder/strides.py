@@ -30,6 +30,11 @@ def _uniform(shape: Sequence[int], minval: float = 0.0, maxval: float = 1.0, **f
     return torch.empty(shape, **form).uniform_(minval, maxval)
 
 
+def _convolution(*args: Any) -> Tensor:
+    *leading, is_transposed, output_padding, groups = args
+    return torch.convolution(*leading, bool(is_transposed), output_padding, groups)  # type: ignore[call-arg]
+
+
 @cache
 def _functions() -> dict[Any, list[Callable[..., Any]]]:
     functions: dict[Any, list[Callable[..., Any]]] = defaultdict(list)
@@ -45,6 +50,9 @@ def _functions() -> dict[Any, list[Callable[..., Any]]]:
         prims.transpose: torch.permute,
         prims.squeeze: torch.squeeze,
         prims.convert_element_type: Tensor.to,
+        prims.convolution: _convolution,  # autocast puts these three in the place of torch's calls
+        prims.linear: torch.nn.functional.linear,
+        prims.matmul: torch.matmul,
         prims.update_aliases: tuple,
         prims.shallow_copy: lambda a: a,
     }

@@ -83,6 +83,7 @@ class _WorkerProbe:
     generators: dict[str, object] = field(default_factory=dict)
     states: dict[str, int] = field(default_factory=dict)
     batches: int = 0
+    after_first: dict[str, int] = field(default_factory=dict)
     seeded: dict[tuple[str, int], int] = field(default_factory=dict)  # by generator and batch
 
     def start(self, worker: int) -> None:
@@ -101,6 +102,7 @@ class _WorkerProbe:
         if self.states and self.batches.bit_count() == 1:  # after batches 1, 2, 4, 8...
             with suppress(Exception):
                 now = _states(self.generators)
+                self.after_first = self.after_first or now
                 if used := [name for name, state in self.states.items() if now.get(name) != state]:
                     self.states = {name: state for name, state in self.states.items() if name not in used}
                     self._write("worker_draws", used=used)
@@ -125,11 +127,11 @@ class _WorkerProbe:
         return result
 
     def _write_repeated_seeds(self) -> None:
-        """Those that both the first batches ended with. A generator that was put back has not moved."""
+        """It is certain that the seed made both batches if they also leave the generator in one state."""
         for name, state in _states(self.generators).items():
             is_drawn = name not in self.states and state != self.seeded.get((name, 1), state)
             if is_drawn and self.seeded.get((name, 0)) == self.seeded[name, 1]:
-                self._write("worker_same_seed", generator=name)
+                self._write("worker_same_seed", generator=name, is_certain=state == self.after_first[name])
 
     def _write(self, event: str, **fields: Any) -> None:
         info: Any = get_worker_info()

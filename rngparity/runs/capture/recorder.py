@@ -174,7 +174,7 @@ class StepRecorder:
             if not self.writer.rows:  # they can explain a difference, and are too many to read in each step
                 frozen = [each for each in _parameters(inner) if not each.requires_grad]
                 draft.add_sketch(None, TensorGroup(self._sketchers, frozen), checksum="frozen_checksum")
-            if not row.backwards and not _takes_buffers_from_peer(inner):
+            if not row.backwards:
                 self._add_buffers(inner)
         self._add_batch(given)
 
@@ -341,9 +341,12 @@ class StepRecorder:
 
     def _add_buffers(self, module: nn.Module) -> None:
         """Such as running statistics, which no result of a training step shows."""
+        parts = list(nn.Module.modules(module))
+        overwritten = {id(each) for ddp in filter(_takes_buffers_from_peer, parts) for each in ddp.modules()}
         buffers = [
             buffer
-            for part in nn.Module.modules(module)
+            for part in parts
+            if part._buffers and id(part) not in overwritten
             for name, buffer in part._buffers.items()
             if name not in part._non_persistent_buffers_set and buffer is not None and not is_lazy(buffer)
             if buffer.is_floating_point() and buffer.numel() <= _LARGEST_BUFFER

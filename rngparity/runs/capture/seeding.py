@@ -54,10 +54,12 @@ class _SeededCall(NamedTuple):
     """A model call that a seeding came before.
 
     Attributes:
-        is_as_before: The generator is where it was before the seeding.
+        seeded: The generator's state after the seeding, and `state` that at the call.
+        is_as_before: It is where it was before the seeding.
         backwards: Those of the whole run so far.
     """
 
+    seeded: Any
     state: Any
     is_as_before: bool
     step: int
@@ -80,7 +82,7 @@ class SeedWatcher:
         self._last_calls: dict[int, _SeededCall] = {}
         self._unseeded = Seedings()  # the states before the first of `_since_call`
         self._places: set[tuple[int, str]] = set()
-        self._repeating: set[int] = set()
+        self._repeating: set[tuple[int, bool]] = set()
 
     def note_coming(self, column: int) -> None:
         self._unseeded = Seedings.just_made(column).then(self._unseeded)
@@ -118,19 +120,18 @@ class SeedWatcher:
         if self._since_call == Seedings():
             return
         states, unseeded = _by_column(now, other_states(())), _by_column(*self._unseeded)
-        for column, state in _by_column(*self._since_call).items():
-            if state == states[column]:  # nothing was drawn
+        for column, seeded in _by_column(*self._since_call).items():
+            if seeded == (state := states[column]):  # nothing was drawn
                 continue
             call = _SeededCall(
-                state, states[column] == unseeded.get(column), step, self._writer.rows, backwards
+                seeded, state, state == unseeded.get(column), step, self._writer.rows, backwards
             )
-            self._last_calls[column] = call
-            last = earlier.get(column, call)
+            last, self._last_calls[column] = earlier.get(column, call), call
             is_other_batch = last.backwards < backwards and (last.step < step or last.update == call.update)
-            if last.state == state and is_other_batch and column not in self._repeating:
-                self._repeating.add(column)
-                is_restored = last.is_as_before and call.is_as_before
-                self._writer.write_event(
-                    "same_seed", step=step, generator=list(GENERATORS)[column], is_restored=is_restored
-                )
+            # Otherwise the state may have been put back before the batch's draws.
+            is_certain = last.state == state and not (last.is_as_before and call.is_as_before)
+            if last.seeded == seeded and is_other_batch and (column, is_certain) not in self._repeating:
+                self._repeating.add((column, is_certain))
+                generator = list(GENERATORS)[column]
+                self._writer.write_event("same_seed", step=step, generator=generator, is_certain=is_certain)
         self.forget_since_call()

@@ -52,6 +52,8 @@ def _starts(a: RankRecord, b: RankRecord) -> tuple[int, int]:
 
 def _by_later_optimizers(rows: Rows, other: Rows) -> int:
     """Where the other begins, if it has lost its first optimizer's weights but not another's, or else 0."""
+    if (rows["batch_digests"][0] == other["batch_digests"][0]).all():  # both begin at the beginning
+        return 0
     for first in np.unique(other["optimizer"], return_index=True)[1][1:]:
         matches = np.flatnonzero(_gaps(rows, other[first:])[:-1] <= FLOAT32_FLOOR)
         if len(matches) and matches[0] > first:

@@ -103,7 +103,8 @@ def _cut_short(
             if not len(rest := longer.rows[end:]):
                 continue
             has_stalled = (
-                shorter.unfinished_calls > rest["calls"][0] or shorter.overflows[-1] > longer.overflows[end]
+                shorter.unfinished_calls - longer.unfinished_calls > rest["calls"][0]
+                or shorter.overflows[-1] > longer.overflows[end]
             )
             if has_stalled or (shorter.early_end and not aligned.skipped[own]):
                 how = (

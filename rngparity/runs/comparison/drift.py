@@ -308,6 +308,7 @@ class _Drifting:
         series = self._series(distance, self.honest * self.floor, results, self.weights)
         # No result of training shows them, and where nothing has rounded otherwise, neither have they.
         is_tight = self._was_exact & (self.weights == 0) & (self.a["is_compiled"] == self.b["is_compiled"])
+        is_tight &= self.is_exact | (self.a["calls"] == 1)  # a second call finds this step's rounding in them
         allowed, certain = (
             np.where(is_tight, FLOAT32_FLOOR, each) for each in (series.allowed, series.certain)
         )
@@ -324,11 +325,11 @@ class _Drifting:
             earlier = apart(self.a["weights_after"][last], self.b["weights_after"][last])
             passed_on[now] = a.any(axis=1) * b.any(axis=1) * ratio(earlier, size)
         allowed = np.fmax(FLOAT32_FLOOR, HONEST * passed_on)
-        firsts = [
-            own[0] for own in self.turns
-        ]  # a checkpoint that gives the optimizer's very state does not round
-        is_loaded = _same_bits(self.a[firsts], self.b[firsts], "first_moment", "other_moments")
-        allowed[firsts] *= ~(is_loaded & self.a["first_moment"][firsts].any(axis=1))
+        # With the optimizer's very state, both are one checkpoint. At most its saving has rounded them.
+        for own in self.turns:
+            a, b = self.a[own[:1]], self.b[own[:1]]
+            if a["first_moment"].any() and _same_bits(a, b, "first_moment", "other_moments")[0]:
+                allowed[own[0]] = HONEST * FLOAT32_EPSILON
         distance = np.where(np.isinf(self.weights), np.inf, distance)
         return Series(distance, allowed, allowed)
 

@@ -28,8 +28,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "epoch": {"iterator": int, "step": int, "dataset": str, "order": int | None, "is_distributed": bool},
     "worker": {"iterator": int, "worker": int, "dataset": str, "seed": int, "states": dict},
     "worker_draws": {"iterator": int, "worker": int, "used": list},
-    "same_seed": {"step": int, "generator": str, "is_restored": bool},
-    "worker_same_seed": {"iterator": int, "generator": str},
+    "same_seed": {"step": int, "generator": str, "is_certain": bool},
+    "worker_same_seed": {"iterator": int, "generator": str, "is_certain": bool},
     "end": {"rows": int, "failure": str | None, "crash": str | None},
 }
 
@@ -72,7 +72,7 @@ class RankRecord:
 
     @property
     def unfinished_calls(self) -> int:
-        """The model calls in train mode that came after the last update."""
+        """The model calls after the last update, unless all were a validation pass's."""
         return sum(event["calls"] for event in self.of_kind("unfinished"))
 
     @property
