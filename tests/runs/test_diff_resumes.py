@@ -109,7 +109,8 @@ def test_a_second_optimizer_that_starts_later_is_no_resume(tmp_path):
             for step in range(8):
                 for run in pair.runs[: 1 + (step >= start)]:
                     run.step(step)
-    assert "steps 0 to 2 are identical" in str(rngparity.diff(tmp_path / "a", tmp_path / "b"))
+    difference = rngparity.diff(tmp_path / "a", tmp_path / "b")
+    assert not difference.ok and difference.compared[0] == 0 and "resume" not in str(difference)
 
 
 def test_a_second_call_finds_the_first_ones_rounding_in_the_buffers(tmp_path):
