@@ -36,9 +36,9 @@ _RESTRIDES = "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueez
 def note_eager_layouts(module: fx.GraphModule, *, ends_in_break: bool) -> None:
     """Call this before `eager_layouts`, and before the graph is copied."""
     with fakes_with_real_strides() as mode:
-        replay = _Replay(mode, module.graph.output_node() if ends_in_break else None)
-        replay.follow(module, ())
-    for name in dict.fromkeys(name_of(node.target) for node in replay.culprits):
+        follower = _LayoutFollower(mode, module.graph.output_node() if ends_in_break else None)
+        follower.follow(module, ())
+    for name in dict.fromkeys(name_of(node.target) for node in follower.culprits):
         warn_of_lost_layout("vmap" if name == "_add_batch_dim" else name)
 
 
@@ -89,7 +89,7 @@ def _in_place_of(expected: Any, results: Iterable[Tensor]) -> Any:
     return tree_map_only(Tensor, replacing, expected)
 
 
-class _Replay:
+class _LayoutFollower:
     """Runs a graph again wherever strides are in doubt.
 
     Attributes:
