@@ -53,6 +53,7 @@ def unusual(verification):
     }
 
 
+@pytest.mark.rest
 def test_two_simulated_devices_agree_and_are_labelled(rehearsal):
     status, written, *_ = rehearsal
     results = {result["name"]: result for result in written["results"]}
@@ -67,6 +68,7 @@ def test_two_simulated_devices_agree_and_are_labelled(rehearsal):
 
 
 @pytest.mark.needs("nvfuser")
+@pytest.mark.rest
 def test_the_cases_include_streams_that_change(rehearsal):
     runs = rehearsal[2].runs
     assert len(runs[SUMS].segments) == 2
@@ -93,6 +95,7 @@ def test_the_cases_include_streams_that_change(rehearsal):
         ),
     ],
 )
+@pytest.mark.rest
 def test_a_planted_difference_is_reported(rehearsal, name, plant, message):
     *_, reference, simulated = rehearsal
     verification = compare(reference, plant(simulated))
@@ -101,11 +104,13 @@ def test_a_planted_difference_is_reported(rehearsal, name, plant, message):
     assert message in str(verification)
 
 
+@pytest.mark.rest
 def test_normals_may_differ_by_rounding(rehearsal):
     *_, reference, simulated = rehearsal
     assert compare(reference, with_values(simulated, NORMAL, lambda x: x + 1e-5)).ok
 
 
+@pytest.mark.rest
 def test_large_draws_are_skipped_on_a_card_of_another_size(rehearsal):
     *_, reference, simulated = rehearsal
     a100 = replace(reference, device=replace(reference.device, max_threads=108 * 2048))
@@ -115,11 +120,13 @@ def test_large_draws_are_skipped_on_a_card_of_another_size(rehearsal):
     assert all("(1100, 1002)" in name for name in unusual(verification))
 
 
+@pytest.mark.rest
 def test_comparing_nothing_is_not_ok(rehearsal):
     nothing = replace(rehearsal[3], runs={})
     assert not compare(nothing, nothing).ok
 
 
+@pytest.mark.rest
 def test_a_failed_guard_check_is_status_1(rehearsal, monkeypatch, tmp_path, capsys):
     *_, reference, simulated = rehearsal
     broken = replace(reference, checks=reference.checks | {"guard: rewinds": "planted"})

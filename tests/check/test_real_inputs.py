@@ -168,6 +168,7 @@ def test_with_integer_inputs_grad_means_the_parameters():
     assert {finding.property for finding in report.findings} == {"requires_grad"}
 
 
+@pytest.mark.rest
 def test_hugging_face_outputs():
     hf = pytest.importorskip("transformers")
     config = hf.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=32, bos_token_id=0, eos_token_id=0)

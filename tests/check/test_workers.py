@@ -33,6 +33,7 @@ def test_a_segfault_is_that_executors_error():
     assert "SIGSEGV" in str(report)
 
 
+@pytest.mark.rest
 def test_a_hang_is_an_error_and_leaves_no_process(tmp_path):
     def hang(fn):
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])

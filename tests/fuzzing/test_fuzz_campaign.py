@@ -81,6 +81,7 @@ def test_a_worker_that_dies_in_the_values_property_has_not_checked_in_full(tmp_p
     assert (coverage.variants, coverage.checked_in_full) == (1, 0)
 
 
+@pytest.mark.rest
 def test_a_worker_that_grows_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "MEMORY_ALLOWANCE", 120 * 2**20)  # each program leaks 48 MB
     options = {"variants": 1, "values_share": 0, "directory": tmp_path}
@@ -88,6 +89,7 @@ def test_a_worker_that_grows_is_replaced(tmp_path, monkeypatch):
     assert results.ok and results.workers_started == 2
 
 
+@pytest.mark.rest
 def test_an_interrupt_loses_no_finding_and_leaves_no_worker(tmp_path):
     command = [
         sys.executable,

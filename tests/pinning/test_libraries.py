@@ -139,6 +139,7 @@ def fit(model, epochs=2, validates=True, resume=None):
     return trainer
 
 
+@pytest.mark.rest
 def test_lightning_fits_and_validates_compiled():
     def results(model):
         trainer = fit(model)
@@ -175,6 +176,7 @@ def step(model, *args, **kwargs):
 
 
 @pytest.mark.parametrize("pins_first", [False, True])
+@pytest.mark.rest
 def test_peft(pins_first, tmp_path):
     def adapted(model):
         config = peft.LoraConfig(

@@ -60,6 +60,7 @@ def test_a_data_parallel_model_passes_and_trains_on_as_before(wrap):
     torch.testing.assert_close(step(checked, x), step(untouched, x), rtol=0, atol=0)
 
 
+@pytest.mark.rest
 def test_a_tensor_parallel_model_passes_once_it_is_pinned():
     plan = {"0": ColwiseParallel(use_local_output=False), "2": RowwiseParallel()}
     model = parallelize_module(

@@ -63,6 +63,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.rest
 def test_a_killed_run_and_a_full_disk(folder):
     record = "-m", "rngparity", "record", "-o"
     assert python(*record, "killed", "train.py", "--killed", cwd=folder).returncode == -signal.SIGKILL

@@ -55,6 +55,7 @@ def test_an_uncompiled_draw_is_one_kernel_with_the_cpus_numbers(dtype, normal):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 * normal, check_device=False)
 
 
+@pytest.mark.rest
 def test_a_scalar_drawn_on_the_cpu_enters_a_triton_kernel():
     def scaled(x):
         return x * torch.rand(())

@@ -61,6 +61,7 @@ def test_numbers_depend_on_seed_and_id_alone(project, monkeypatch):
     assert notes("spread", "-n 2 --dist loadgroup") == whole
 
 
+@pytest.mark.rest
 def test_a_failure_prints_a_command_that_repeats_it(project):
     project.write(
         "test_user.py",

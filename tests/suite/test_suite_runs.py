@@ -88,6 +88,7 @@ def test_an_unavailable_executor_is_skipped_with_the_reason(project):
 
 
 @pytest.mark.needs("nvfuser_direct")
+@pytest.mark.rest
 def test_nvfusers_segments_are_recorded_and_explicit_offsets_hold(project):
     run = project.run(
         "pytest rngparity --rngparity-executors=nvfuser_direct,nvfuser_direct+explicit "
